@@ -1,0 +1,12 @@
+from .analysis.bandwidth import sweep_bandwidth as sweep_bandwidth
+from .analysis.check import check as check
+from .distributions.noise import Noise as Noise
+from .distributions.push_forward import PushForward as PushForward
+from .errors import FidelityError as FidelityError
+from .errors import SimulationFailed as SimulationFailed
+from .errors import SimulatorError as SimulatorError
+from .forward.chaos import Chaos as Chaos
+from .forward.chaos_fit import fit_chaos as fit_chaos
+from .forward.model import ForwardModel as ForwardModel
+from .templates.multilevel import Multilevel as Multilevel
+from .templates.population import Population as Population

@@ -1,0 +1,35 @@
+"""The differences between PyMC 5 (ArviZ 0) and PyMC 6 (ArviZ 1)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+PYMC_6 = int(pm.__version__.split(".")[0]) >= 6
+
+#: What ``pm.sample`` returns: ``arviz.InferenceData`` or ``xarray.DataTree``.
+Draws = Any
+
+
+def from_groups(groups: Mapping[str, xr.Dataset]) -> Draws:
+    """Gather datasets into what ``pm.sample`` returns."""
+    return xr.DataTree.from_dict(dict(groups)) if PYMC_6 else az.InferenceData(**groups)
+
+
+def group(idata: Draws, name: str = "posterior") -> xr.Dataset:
+    """Return one group of a result as a dataset."""
+    return idata[name].to_dataset() if PYMC_6 else idata[name]
+
+
+def smooth_weights(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
+    """Pareto-smooth finite log importance weights; return them normalised, with Pareto k."""
+    if PYMC_6:
+        from arviz_stats.base import array_stats
+
+        smoothed, k = array_stats.psislw(-log_weights)  # it negates its input
+    else:
+        smoothed, k = az.psislw(log_weights.copy())
+    return np.asarray(smoothed), float(k)

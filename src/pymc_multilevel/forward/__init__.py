@@ -1,0 +1,1 @@
+"""Simulators and surrogates as PyTensor graphs."""

@@ -1,0 +1,1 @@
+"""Running the user's code. Nothing here imports PyTensor."""
