@@ -7,11 +7,15 @@ import arviz as az
 import numpy as np
 import pymc as pm
 import xarray as xr
+from pytensor.graph.replace import _vectorize_node
 
 PYMC_6 = int(pm.__version__.split(".")[0]) >= 6
 
 #: What ``pm.sample`` returns: ``arviz.InferenceData`` or ``xarray.DataTree``.
 Draws = Any
+
+#: Registers how an Op takes batched inputs. PyTensor has no public name for this.
+register_vectorization = _vectorize_node.register
 
 
 def from_groups(groups: Mapping[str, xr.Dataset]) -> Draws:

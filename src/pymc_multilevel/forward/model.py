@@ -1,0 +1,276 @@
+"""``ForwardModel``: a Python function as a differentiable tensor function."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.utils import MissingInputError
+from pytensor.tensor import TensorVariable
+
+from ..numerics.differences import FULL_DIGITS
+from ..simulation.calls import first_result
+from ..simulation.derivatives import Differences, Method, Supplied
+from ..simulation.evaluator import Evaluator
+from ..simulation.ledger import FAILURES, RUNS
+from ..simulation.signature import Dims, Layout, Parameters, parse, suggest
+from ..simulation.simulator import Simulator
+from . import backends, samplers
+from .arguments import Arguments, as_argument
+from .op import Simulate
+
+
+class ForwardModel:
+    """A simulator that PyMC can sample through.
+
+    Called with arrays it returns arrays; called with any tensor it returns differentiable
+    tensors. Leading dimensions broadcast and index experiments. A list of unequal arrays is
+    ragged data, one array per experiment, and its outputs are concatenated.
+
+    Parameters
+    ----------
+    function : callable
+        The simulator, written for one experiment. Where it has no answer it returns NaN or raises
+        `SimulationFailed`, and the point has zero likelihood. Any other exception stops the job
+        as a `SimulatorError`.
+    signature : str, optional
+        The shapes for one experiment as a NumPy gufunc signature, such as ``"(),(),(s)->(s)"``
+        or ``"(4),(t)->(t,2)"``. By default all inputs and outputs are scalars.
+    vectorized : bool
+        The function takes every argument with one leading dimension of runs.
+    gradient : {"auto", "forward", "central"}, callable or Chaos
+        ``"auto"`` measures the simulator's precision once, in about eight runs, and picks the
+        differences to suit. A callable is the Jacobian: it is called like ``function`` and
+        returns a dict from input names to derivatives of shape ``(*output, *input)``.
+    digits : int, optional
+        The significant digits that the output can be trusted to, for the difference steps.
+        ``"forward"`` and ``"central"`` assume full precision without it.
+    bounds : dict, optional
+        ``(lower, upper)`` by input name, with None for no bound. The simulator is never run
+        outside them, and points there have zero likelihood.
+    outputs : sequence of str, optional
+        The keys of a simulator that returns a dict. The call then returns a dict too.
+    thread_safe : bool
+        Calls may overlap. By default they do not.
+
+    Examples
+    --------
+    >>> import numpy as np, pymc as pm, pymc_multilevel as pmm
+    >>> def stretch(stiffness, load):
+    ...     return load / stiffness
+    >>> spring = pmm.ForwardModel(stretch, signature="(),(s)->(s)")
+    >>> spring([2.0, 4.0], load=[1.0, 2.0, 3.0])
+    array([[0.5 , 1.  , 1.5 ],
+           [0.25, 0.5 , 0.75]])
+    >>> spring.runs
+    2
+    >>> with pm.Model():
+    ...     k = pm.LogNormal("k", shape=2)
+    ...     y = pm.Normal("y", spring(k, [1.0, 2.0, 3.0]), 0.1, observed=np.ones((2, 3)))
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        signature: str | None = None,
+        *,
+        vectorized: bool = False,
+        gradient: Any = "auto",
+        digits: int | None = None,
+        bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
+        outputs: Sequence[str] | None = None,
+        thread_safe: bool = False,
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"The simulator must be a function, but is {function!r}.")
+        self.function = function
+        self.parameters = Parameters.of(function)
+        for name in bounds or ():
+            if self.names and name not in self.names and not self.parameters.any_keyword:
+                raise ValueError(
+                    f"`bounds` names {name!r}, which is not an input of the simulator. "
+                    + suggest(name, self.names, "inputs")
+                )
+        simulator = Simulator(
+            function, vectorized=vectorized, bounds=bounds, thread_safe=thread_safe
+        )
+        self.evaluator = Evaluator(simulator, _method(gradient, digits))
+        self._describe(signature, outputs)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the function's parameters."""
+        return self.parameters.names
+
+    @property
+    def runs(self) -> int:
+        """The runs made so far, in all threads and processes. One run is one experiment."""
+        return int(self.evaluator.simulator.ledger.cells[RUNS])
+
+    @property
+    def failures(self) -> int:
+        """How many of the runs had no answer."""
+        return int(self.evaluator.simulator.ledger.cells[FAILURES])
+
+    def __repr__(self) -> str:
+        name = self.evaluator.simulator.name
+        return f"ForwardModel({name}, signature={self.signature!r}, runs={self.runs})"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate the simulator: one output of shape (*experiments, *core), a tuple or a dict."""
+        arguments = self._bind(args, kwargs)
+        inputs, tables = arguments.rows()
+        op = Simulate(self.evaluator, arguments.layout, tables)
+        if any(isinstance(value, TensorVariable) for value in arguments.values):
+            samplers.install()
+            backends.refuse_jax()
+            outputs = arguments.split(op(*map(pt.as_tensor, inputs)))
+        else:
+            outputs = [output[()] for output in arguments.split(op.compute(inputs)[0])]
+        if self.outputs is not None:
+            return dict(zip(self.outputs, outputs, strict=True))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def gradient_error(
+        self, /, *args: Any, wrt: Sequence[str] | None = None, **kwargs: Any
+    ) -> dict[str, float]:
+        """Compare the derivatives in use with central differences.
+
+        Parameters
+        ----------
+        *args, **kwargs : array_like
+            The point, as for a call.
+        wrt : sequence of str, optional
+            The inputs to check. By default, all real ones that are not ragged.
+
+        Returns
+        -------
+        dict
+            For each input, the norm of the difference over the norm of the derivative.
+
+        Examples
+        --------
+        >>> import pymc_multilevel as pmm
+        >>> cube = pmm.ForwardModel(lambda x: x**3, gradient=lambda x: {"x": 2 * x**2})
+        >>> round(cube.gradient_error(2.0)["x"], 3)
+        0.333
+        """
+        arguments = self._bind(args, kwargs)
+        layout, (inputs, tables) = arguments.layout, arguments.rows()
+        real = [n for n, x in zip(layout.names, inputs, strict=True) if x.dtype == "float64"]
+        for name in wrt or ():
+            if name not in real:
+                raise ValueError(
+                    f"{name!r} is not a real input. {suggest(name, real, 'real ones')}"
+                )
+        positions = tuple(layout.names.index(name) for name in real if name in (wrt or real))
+        batch = Simulate(self.evaluator, layout, tables).batch(inputs)
+        return self.evaluator.gradient_error(batch, positions)
+
+    def with_signature(
+        self, signature: str | None, outputs: Sequence[str] | None = None
+    ) -> "ForwardModel":
+        """The same simulator, counts included, called with other shapes or output names."""
+        view = copy.copy(self)
+        view._describe(signature, outputs)
+        return view
+
+    def _describe(self, signature: str | None, outputs: Sequence[str] | None) -> None:
+        self.signature = signature
+        self.outputs = None if outputs is None else tuple(np.atleast_1d(outputs).tolist())
+        scalars = ((),) * len(self.outputs or [None])
+        self._inputs, self._outputs = ((), scalars) if signature is None else parse(signature)
+        if self.outputs is not None and len(self.outputs) != len(self._outputs):
+            raise ValueError(
+                f"The signature {signature!r} has {len(self._outputs)} output(s), but "
+                f"{list(self.outputs)} are named. Give each output one pair of brackets."
+            )
+        parameters, count = self.parameters, len(self._inputs)
+        unlimited = parameters.positional is None or parameters.any_keyword
+        too_many = count > len(self.names) and not unlimited
+        if signature is not None and (too_many or count < len(parameters.required)):
+            raise ValueError(
+                f"The signature {signature!r} has {count} input(s), but the function takes "
+                f"{list(self.names)}. Give each input one pair of brackets."
+            )
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        given, positional = self.parameters.bind(args, kwargs)
+        values = [as_argument(name, value) for name, value in given.items()]
+        dims = dict(zip(dict.fromkeys([*self.names, *given]), self._inputs, strict=False))
+        varied = (isinstance(x, TensorVariable) and x.dtype == "float64" for x in values)
+        layout = Layout(
+            names=tuple(given),
+            inputs=tuple(dims.get(name, ()) for name in given),
+            outputs=self._outputs,
+            positional=positional,
+            keys=self.outputs,
+            varied=tuple(i for i, flag in enumerate(varied) if flag),
+        )
+        known = {dim for dims in layout.inputs for dim in dims}
+        if any(isinstance(d, str) and d not in known for dims in layout.outputs for d in dims):
+            self._outputs = self._measure_outputs(layout, values, known)
+            layout = dataclasses.replace(layout, outputs=self._outputs)
+        return Arguments(layout, values)
+
+    def _measure_outputs(
+        self, layout: Layout, values: Sequence[Any], known: set[str | int]
+    ) -> tuple[Dims, ...]:
+        """Learn, from one run, the lengths of output dimensions that no input has."""
+        advice = (
+            f"The signature {self.signature!r} has an output dimension that no input has, and a "
+            "trial run did not give its length. Write the length there, as in '(),()->(20)'."
+        )
+        try:
+            point = [x.eval(mode="FAST_COMPILE") if isinstance(x, TensorVariable) else x
+                     for x in values]  # fmt: skip
+        except (MissingInputError, NotImplementedError):
+            raise ValueError(advice) from None
+        trial = dataclasses.replace(layout, outputs=((),))
+        inputs, tables = Arguments(trial, point).rows()
+        batch = Simulate(self.evaluator, trial, tables).batch(inputs)
+        simulator = self.evaluator.simulator
+        if simulator.admissible(batch.take(np.array([0]))) is not None:
+            raise ValueError(advice)
+        result = first_result(self.function, batch, simulator.vectorized)
+        simulator.ledger.cells[RUNS] += 1
+        if isinstance(result, Mapping):
+            result = [result.get(key) for key in self.outputs or ()]
+        elif len(layout.outputs) == 1 or not isinstance(result, tuple | list):
+            result = [result]
+        shapes = [np.shape(part)[simulator.vectorized :] for part in result]
+        if [len(shape) for shape in shapes] != [len(dims) for dims in layout.outputs]:
+            raise ValueError(advice)
+        return tuple(
+            tuple(
+                dim if dim in known or isinstance(dim, int) else size
+                for dim, size in zip(dims, shape, strict=True)
+            )
+            for dims, shape in zip(layout.outputs, shapes, strict=True)
+        )
+
+
+def as_forward(function: Any) -> Any:
+    """Wrap a plain function. What already takes tensors, such as a surrogate, passes through."""
+    if isinstance(function, ForwardModel) or getattr(function, "takes_tensors", False):
+        return function
+    return ForwardModel(function)
+
+
+def _method(gradient: Any, digits: int | None) -> Method:
+    if digits is not None and digits not in range(2, FULL_DIGITS + 1):
+        raise ValueError(f"`digits` is {digits!r}. Give a whole number from 2 to {FULL_DIGITS}.")
+    if hasattr(gradient, "gradient_method"):
+        return gradient.gradient_method()
+    if callable(gradient):
+        return Supplied(gradient)
+    if gradient == "auto":
+        return Differences(None, digits)
+    if gradient in ("forward", "central"):
+        return Differences(gradient == "central", digits or FULL_DIGITS)
+    raise ValueError(
+        f"`gradient` is {gradient!r}. Give 'auto', 'forward', 'central', a Jacobian function "
+        "or a fitted surrogate."
+    )

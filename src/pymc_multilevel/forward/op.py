@@ -1,0 +1,218 @@
+"""The PyTensor Op that runs a simulator."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.gradient import DisconnectedType, grad_not_implemented
+from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.op import Op
+from pytensor.tensor import TensorVariable
+
+from .._compat import register_vectorization
+from ..simulation.batch import Batch, Column, Ragged, output_shapes
+from ..simulation.derivatives import Differences
+from ..simulation.evaluator import Evaluator
+from ..simulation.routine import Routine, split_outputs
+from ..simulation.signature import Layout
+
+
+class PortableOp(Op):
+    """An Op for PyTensor 2 and 3. Subclasses define ``pullback`` and ``output_shapes``."""
+
+    def L_op(self, inputs: Any, outputs: Any, cotangents: Any) -> Any:
+        return self.pullback(inputs, outputs, cotangents)
+
+    def infer_shape(self, *args: Any) -> Any:
+        return self.output_shapes(*args[-2:])
+
+
+class Tables:
+    """The arguments that a tensor cannot hold, ragged or text, by position."""
+
+    def __init__(self, columns: dict[int, Column]) -> None:
+        self.columns = columns
+        self._key = tuple((i, c.shape, c.tobytes()) for i, c in columns.items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tables) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+class Simulate(PortableOp):
+    """Runs a simulator once for each experiment.
+
+    Each input is one argument, of shape (experiments, *core); for an argument in ``tables`` it is
+    the row to look up. The first output is the batch's flat outputs. One more follows for each
+    argument in ``wrt``: its Jacobian, of shape (outputs, elements of the argument).
+    """
+
+    __props__ = ("evaluator", "layout", "tables", "wrt")
+    may_fail = True
+
+    def __init__(
+        self, evaluator: Evaluator, layout: Layout, tables: Tables, wrt: tuple[int, ...] = ()
+    ) -> None:
+        self.evaluator, self.layout, self.tables, self.wrt = evaluator, layout, tables, wrt
+
+    def __str__(self) -> str:
+        names = "".join(f", d/d{self.layout.names[i]}" for i in self.wrt)
+        return f"Simulate{{{self.evaluator.simulator.name}{names}}}"
+
+    def differentiating(self, wrt: Sequence[int]) -> "Simulate":
+        return Simulate(self.evaluator, self.layout, self.tables, tuple(wrt))
+
+    def make_node(self, *inputs: TensorVariable) -> Apply:
+        counts = [x.type.shape[0] for x in inputs if x.type.shape[0] is not None]
+        size = self._size([x.type.shape for x in inputs]) if counts else None
+        total = None if size is None else counts[0] * size
+        widths = [_static_product(inputs[i].type.shape[1:]) for i in self.wrt]
+        shapes = [(total,), *[(total, width) for width in widths]]
+        return Apply(self, inputs, [pt.tensor(dtype="float64", shape=shape) for shape in shapes])
+
+    def batch(self, inputs: Sequence[np.ndarray]) -> Batch:
+        """The runs that the numerical values of the inputs stand for."""
+        columns: list[Column] = list(inputs)
+        for position, table in self.tables.columns.items():
+            columns[position] = table.take(inputs[position], 0)
+        return Batch(self.layout, columns)
+
+    def compute(self, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+        """The outputs, as copies, since PyTensor may overwrite them."""
+        batch = self.batch(inputs)
+        return split_outputs(*self.evaluator.evaluate(batch, self.wrt), batch.widths(self.wrt))
+
+    def computer(self, node: Apply) -> Callable[[Sequence[np.ndarray]], tuple[np.ndarray, ...]]:
+        """``compute`` for one node, whose constant inputs need preparing only once."""
+        if not (self.wrt and self.evaluator.simulator.vectorized and self.is_simple):
+            return self.compute
+        changing = [i for i, x in enumerate(node.inputs) if not isinstance(x, Constant)]
+        return Routine(self.evaluator, self.layout, self.wrt, changing).__call__
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether the call suits the shortcuts: numbers by position, one output, differences."""
+        return (
+            self.evaluator.simulator.plain
+            and isinstance(self.evaluator.method, Differences)
+            and not self.tables.columns
+            and len(self.layout.outputs) == 1
+            and self.layout.positional == len(self.layout.names)
+        )
+
+    def perform(self, node: Apply, inputs: Any, storage: Any) -> None:
+        for cell, output in zip(storage, self.compute(inputs), strict=True):
+            cell[0] = output
+
+    def make_thunk(
+        self, node: Apply, storage_map: Any, compute_map: Any, *_: Any, **__: Any
+    ) -> Any:
+        compute = self.computer(node)
+        inputs, outputs = ([storage_map[x] for x in side] for side in (node.inputs, node.outputs))
+        done = [compute_map[x] for x in node.outputs] if compute_map else [[None] for _ in outputs]
+
+        def thunk() -> None:
+            for i, output in enumerate(compute([cell[0] for cell in inputs])):
+                outputs[i][0], done[i][0] = output, True
+
+        vars(thunk).update(inputs=inputs, outputs=outputs, lazy=False)
+        return thunk
+
+    def do_constant_folding(self, fgraph: Any, node: Apply) -> bool:
+        return False
+
+    def sizes(self, inputs: Sequence[TensorVariable], shapes: Sequence[Any]) -> Any:
+        """The number of outputs of one run: a scalar, or a vector over the runs if ragged."""
+        cores = [tuple(shape[1:]) for shape in shapes]
+        for position, table in self.tables.columns.items():
+            cores[position] = table.shape[1:]
+            if isinstance(table, Ragged):
+                cores[position] = (pt.constant(table.lengths)[inputs[position]], *table.shape[2:])
+        return pt.as_tensor(sum(map(math.prod, output_shapes(self.layout, cores))), dtype="int64")
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Any]) -> list[tuple[Any, ...]]:
+        sizes = self.sizes(node.inputs, shapes)
+        total = sizes.sum() if sizes.ndim else sizes * shapes[0][0]
+        return [(total,), *[(total, math.prod(shapes[i][1:])) for i in self.wrt]]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[i in self.layout.varied] * len(node.outputs) for i in range(len(node.inputs))]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        varied = self.layout.varied
+        gradients = [DisconnectedType()() for _ in inputs]
+        if not all(isinstance(g.type, DisconnectedType) for g in cotangents[1:]):
+            advice = "A simulator has first derivatives only; pmm.fit_laplace gives the curvature."
+            for i in varied:
+                gradients[i] = grad_not_implemented(self, i, inputs[i], advice)
+            return gradients
+        # All Jacobians are asked for here; a rewrite drops those that go unused.
+        jacobians = self.differentiating(varied).make_node(*inputs).outputs[1:]
+        shapes = [shape_of(x) for x in inputs]
+        sizes = self.sizes(inputs, shapes)
+        for i, jacobian in zip(varied, jacobians, strict=True):
+            gradients[i] = _contract(cotangents[0], jacobian, sizes, shapes[i])
+        return gradients
+
+    def _size(self, shapes: Sequence[tuple[int | None, ...]]) -> int | None:
+        cores = [self.tables.columns[i].shape if i in self.tables.columns else shape
+                 for i, shape in enumerate(shapes)]  # fmt: skip
+        outputs = output_shapes(self.layout, [core[1:] for core in cores])
+        sizes: Any = [_static_product(shape) for shape in outputs]
+        return None if None in sizes else sum(sizes)
+
+
+def _contract(cotangent: Any, jacobian: Any, sizes: Any, shape: tuple[Any, ...]) -> Any:
+    """Sum cotangent * Jacobian over the outputs of each run, for an argument of some shape."""
+    count, core = shape[0], shape[1:]
+    rows = (-1,) if sizes.ndim else (count, sizes)
+    terms = jacobian.reshape(rows + core) * pt.expand_dims(
+        cotangent.reshape(rows), tuple(range(-len(core), 0))
+    )
+    if sizes.ndim:
+        return pt.zeros(shape)[pt.repeat(pt.arange(count), sizes)].inc(terms)
+    return terms.sum(axis=1)
+
+
+def shape_of(x: Any) -> tuple[Any, ...]:
+    """The shape of an array or tensor, with an integer wherever the size is known."""
+    if not isinstance(x, TensorVariable):
+        return tuple(x.shape)
+    return tuple(x.shape[i] if size is None else size for i, size in enumerate(x.type.shape))
+
+
+def broadcast_shape(shapes: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
+    """Broadcast shapes from ``shape_of``. Sizes that are not known yet are taken to agree."""
+    known = np.broadcast_shapes(*[[n if isinstance(n, int) else 1 for n in s] for s in shapes])
+    result: list[Any] = list(known)
+    for shape in shapes:
+        for axis, size in enumerate(shape, start=len(known) - len(shape)):
+            if not isinstance(size, int) and known[axis] == 1:
+                result[axis] = size
+    return tuple(result)
+
+
+def _static_product(shape: Any) -> int | None:
+    return None if None in shape else math.prod(shape)
+
+
+@register_vectorization(Simulate)
+def _run_as_one_batch(op: Simulate, node: Apply, *inputs: TensorVariable) -> list[TensorVariable]:
+    shapes = [shape_of(x) for x in inputs]
+    cuts = [x.ndim - old.ndim for x, old in zip(inputs, node.inputs, strict=True)]
+    lead = broadcast_shape([shape[:cut] for shape, cut in zip(shapes, cuts, strict=True)])
+    cores = [shape[cut:] for shape, cut in zip(shapes, cuts, strict=True)]
+    flat = [
+        pt.broadcast_to(x, lead + core).reshape((math.prod(lead) * core[0], *core[1:]))
+        for x, core in zip(inputs, cores, strict=True)
+    ]
+    one = op.output_shapes(node, cores)
+    outputs = op.make_node(*flat).outputs
+    return [
+        pt.specify_shape(output.reshape(lead + shape), (None,) * len(lead) + old.type.shape)
+        for output, shape, old in zip(outputs, one, node.outputs, strict=True)
+    ]

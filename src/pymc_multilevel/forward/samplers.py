@@ -1,0 +1,187 @@
+"""Making PyMC's samplers and nutpie stop for a simulator's bug, and start where it works.
+
+nutpie turns every exception into a divergence and returns a full, wrong trace; PyMC drops the
+draws made so far. Neither has a hook for this, so a few of their functions are wrapped, once,
+when a simulator first enters a graph. Models without a simulator behave as before.
+"""
+
+import functools
+import importlib
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from .._compat import Draws, from_groups
+from ..errors import SimulatorError
+from .starts import avoiding_failures
+
+#: nutpie's samplers that are under way, and those among them that have met an error.
+_running: weakref.WeakSet[Any] = weakref.WeakSet()
+_stopping: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def watched(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Call a function from what may be one of nutpie's threads, passing its error on to nutpie."""
+    if not _running or threading.get_ident() == threading.main_thread().ident:
+        return function(argument)
+    try:
+        if _stopping and len(_stopping) == len(_running):
+            raise SimulatorError("Sampling is being stopped after an earlier error.")
+        return function(argument)
+    except BaseException as error:
+        gates = [sampler.fail(error) for sampler in list(_running)]
+        for gate in gates:  # held until the draws are saved, so that no false ones are added
+            gate.wait(timeout=5)
+        raise
+
+
+@functools.cache
+def install() -> None:
+    """Wrap the samplers' functions."""
+    _wrap("pymc.sampling.mcmc", "_sample_many", _keeping_draws)
+    _wrap("pymc.sampling.mcmc", "_mp_sample", _keeping_draws)
+    _wrap("pymc.initial_point", "make_initial_point_fn", _safe_jitter)
+    for module in ("pymc.sampling.mcmc", "pymc.tuning.starting"):
+        _wrap(module, "make_initial_point_fns_per_chain", _safe_chain_starts)
+    _wrap("pymc.tuning.starting", "make_initial_point_fn", _safe_start)
+    nutpie: Any = importlib.import_module("nutpie.sample")
+    nutpie._BackgroundSampler = type(
+        "_BackgroundSampler", (_Stoppable, nutpie._BackgroundSampler), {}
+    )
+
+
+def _wrap(path: str, name: str, wrapper: Callable[..., Any]) -> None:
+    module = importlib.import_module(path)
+    if original := getattr(module, name, None):  # find_MAP starts differently by version
+        setattr(module, name, functools.wraps(original)(functools.partial(wrapper, original)))
+
+
+def _safe_start(original: Callable[..., Any], *, model: pm.Model, **options: Any) -> Any:
+    return avoiding_failures(original(model=model, **options), model)
+
+
+def _safe_jitter(original: Callable[..., Any], *, model: pm.Model, **options: Any) -> Any:
+    propose = original(model=model, **options)
+    # Without jitter the point is wanted for its shapes, which must cost no run.
+    if not options.get("jitter_rvs") or not options.get("return_transformed", True):
+        return propose
+    return functools.partial(watched, avoiding_failures(propose, model))
+
+
+def _safe_chain_starts(original: Callable[..., Any], *, model: pm.Model, **options: Any) -> Any:
+    proposers = original(model=model, **options)
+    safe = {propose: avoiding_failures(propose, model) for propose in set(proposers)}
+    return [safe[propose] for propose in proposers]
+
+
+def _keeping_draws(original: Callable[..., Any], **options: Any) -> None:
+    try:
+        original(**options)
+    except Exception as raised:
+        error = raised if isinstance(raised, SimulatorError) else raised.__cause__
+        if not isinstance(error, SimulatorError):
+            raise
+        with suppress(AttributeError, TypeError):  # a trace backend that keeps its own draws
+            error.draws = _gather(options["traces"], options["tune"], options["model"])
+        raise error from error.__cause__
+
+
+def _gather(traces: Sequence[Any], tune: int, model: pm.Model) -> Draws:
+    """The draws of unfinished chains, the shorter ones padded with NaN."""
+
+    def chain(trace: Any, draws: slice) -> xr.Dataset:
+        variables = {}
+        for name in trace.varnames:
+            if not name.endswith("__"):
+                values = trace.get_values(name)[: len(trace)][draws]
+                named = model.named_vars_to_dims.get(name, (None,) * (values.ndim - 1))
+                dims = [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(named)]
+                variables[name] = (["draw", *dims], values)
+        dataset = xr.Dataset(variables)
+        coords = {
+            d: list(c) for d, c in model.coords.items() if d in dataset.dims and c is not None
+        }
+        return dataset.assign_coords(coords, draw=np.arange(dataset.sizes["draw"]))
+
+    started = [trace for trace in traces if len(trace)]
+    if not started:
+        return None
+    index = xr.DataArray([trace.chain for trace in started], dims="chain")
+    parts = {"warmup_posterior": slice(tune), "posterior": slice(tune, None)}
+    return from_groups(
+        {
+            name: xr.concat([chain(trace, draws) for trace in started], index, join="outer")
+            for name, draws in parts.items()
+        }
+    )
+
+
+class _Stoppable:
+    """Added to nutpie's sampler, so that waiting for it raises the error of a simulator."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._error: BaseException | None = None
+        self._gate = threading.Event()
+        _running.add(self)
+        super().__init__(*args, **kwargs)
+
+    def fail(self, error: BaseException) -> threading.Event:
+        self._error = self._error or error
+        _stopping.add(self)
+        return self._gate
+
+    def wait(self, *, timeout: float | None = None) -> Any:
+        nutpie: Any = super()
+        deadline = time.monotonic() + (np.inf if timeout is None else timeout)
+        while self._error is None:
+            try:
+                trace = nutpie.wait(timeout=min(0.1, max(deadline - time.monotonic(), 0.0)))
+            except TimeoutError:
+                if time.monotonic() >= deadline:
+                    raise
+            except RuntimeError:
+                if self._error is None:
+                    raise
+            else:
+                if self._error is None:
+                    self._release()
+                    return trace
+        raise self._stop(self._error)
+
+    def abort(self) -> Any:
+        if self._error is not None:
+            raise self._stop(self._error)
+        return self._ending("abort")
+
+    def cancel(self) -> None:
+        self._ending("cancel")
+
+    def _stop(self, error: BaseException) -> BaseException:
+        nutpie: Any = super()
+        if isinstance(error, SimulatorError):
+            self._save_warmup = True
+            with suppress(Exception):  # there may be no draw yet
+                error.draws = nutpie.inspect()
+        self.cancel()
+        return error
+
+    def _ending(self, how: str) -> Any:
+        self._gate.set()
+        try:
+            return getattr(super(), how)()
+        except (RuntimeError, ValueError):  # it has ended already
+            if self._error is None:
+                raise
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        _running.discard(self)
+        _stopping.discard(self)

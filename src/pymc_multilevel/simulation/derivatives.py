@@ -1,0 +1,168 @@
+"""The Jacobian of a batch: by finite differences, or from the user's function.
+
+A method is called with the simulator, a batch of admissible runs, the positions of the arguments
+to differentiate, and the outputs if they are known. It returns the flat outputs and their
+Jacobian, of shape (outputs, elements of those arguments).
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..numerics import differences
+from .batch import Batch
+from .calls import Unusable, read_outputs
+from .ledger import DIGITS
+from .signature import Layout
+from .simulator import UNBOUNDED, Simulator
+
+_ATTEMPTS = 4
+
+
+class Method(Protocol):
+    def __call__(
+        self, simulator: Simulator, batch: Batch, wrt: tuple[int, ...], value: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]: ...
+
+
+@dataclass(frozen=True)
+class Differences:
+    """Finite differences. What is left as None follows from the simulator's measured precision."""
+
+    central: bool | None = None
+    digits: int | None = None
+    #: A factor on the steps.
+    stretch: float = 1.0
+
+    def is_plain(self, simulator: Simulator) -> bool:
+        """Whether these are known to be forward differences at full precision."""
+        digits = self.digits or simulator.ledger.cells[DIGITS]
+        return not self.central and digits == differences.FULL_DIGITS
+
+    def __call__(
+        self, simulator: Simulator, batch: Batch, wrt: tuple[int, ...], value: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        x = batch.gather(wrt)
+        limits = limits_of(simulator, batch.layout, wrt, batch.widths(wrt))
+        digits = (
+            self.digits
+            or simulator.ledger.cells.item(DIGITS)
+            or measure_digits(simulator, batch, wrt)
+        )
+        central, relative = _scheme(digits, self.central)
+        steps = differences.first_steps(x, relative * self.stretch)
+        jacobian = np.zeros((batch.offsets.item(-1), len(x)))
+        for _ in range(_ATTEMPTS):
+            points, rows = differences.stencil(x, steps, limits, central, value is None)
+            values = simulator.run_admissible(batch.moved(wrt, points, rows))
+            if value is None:
+                value = values[: len(jacobian)]
+            if not differences.quotients(
+                x, steps, points, values, batch.offsets, value, jacobian, digits, central
+            ):
+                break
+        assert value is not None
+        return value, jacobian
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """The user's Jacobian function, which is called like the simulator."""
+
+    function: Callable[..., Any]
+
+    def __call__(
+        self, simulator: Simulator, batch: Batch, wrt: tuple[int, ...], value: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        widths = batch.widths(wrt)
+
+        def read(
+            result: Any, layout: Layout, shapes: Sequence[tuple[int, ...]], lead: tuple[int, ...]
+        ) -> np.ndarray:
+            by_name = _by_name(result, batch, lead + shapes[0])
+            blocks = []
+            for position, width in zip(wrt, widths, strict=True):
+                name, core = layout.names[position], batch.columns[position].shape[1:]
+                if by_name.get(name) is None:
+                    raise Unusable(
+                        f"gave no derivative for {name!r}. Return a dict from the names of the "
+                        "inputs to their derivatives."
+                    )
+                whole: Any = [shape + core for shape in shapes]
+                blocks.append(read_outputs(by_name[name], layout, whole, lead).reshape(-1, width))
+            return np.hstack(blocks)
+
+        if value is None:
+            value = simulator.run_admissible(batch)
+        # It is not asked where the simulator has no answer.
+        rows = np.flatnonzero(~np.isnan(np.append(value, np.nan)[batch.offsets[:-1]]))
+        jacobian = np.zeros((len(value), sum(widths)))
+        if len(rows):
+            flat = simulator.call(self.function, batch.take(rows), read, sum(widths))
+            jacobian[batch.places(rows)] = flat.reshape(-1, sum(widths))
+        return value, jacobian
+
+
+def limits_of(
+    simulator: Simulator, layout: Layout, wrt: tuple[int, ...], widths: tuple[int, ...]
+) -> np.ndarray:
+    """The bounds of each element of the arguments ``wrt``, shape (elements, 2)."""
+    return _repeat(tuple([simulator.bounds.get(layout.names[i], UNBOUNDED) for i in wrt]), widths)
+
+
+def measure_digits(simulator: Simulator, batch: Batch, wrt: tuple[int, ...]) -> int:
+    """Measure how many digits of the output are smooth in the input, and keep the figure."""
+    limits = limits_of(simulator, batch.layout, wrt, batch.widths(wrt))
+    for row in np.unique([0, batch.size // 2, batch.size - 1]):
+        one = batch.take(np.array([row]))
+        x = one.gather(wrt)
+        # Unequal shares, so that inputs which enter as a ratio do not cancel.
+        shares = 0.3 + np.arange(1, len(x) + 1)[:, None] * 0.618034 % 0.7
+        for length in (1e-5, 1e-3, 3e-2):
+            points, _ = differences.stencil(
+                x, shares * differences.first_steps(x, length), limits, False, False
+            )
+            line = x + (np.diag(points)[:, None] - x) * differences.PROBE_OFFSETS
+            rows = np.zeros(line.shape[1], dtype=int)
+            values = simulator.run_admissible(one.moved(wrt, line, rows)).reshape(len(rows), -1)
+            if np.isnan(values).any():
+                break
+            if digits := differences.measure_digits(values):
+                simulator.ledger.cells[DIGITS] = digits
+                return digits
+    return differences.FULL_DIGITS  # nothing to go by here, so the next point is tried too
+
+
+@lru_cache
+def _scheme(digits: int, central: bool | None) -> tuple[bool, float]:
+    central = differences.needs_central(digits) if central is None else central
+    return central, differences.relative_step(digits, central)
+
+
+@lru_cache
+def _repeat(intervals: tuple[tuple[float, float], ...], widths: tuple[int, ...]) -> np.ndarray:
+    return np.repeat(intervals, widths, axis=0)
+
+
+def _by_name(result: Any, batch: Batch, shape: tuple[int, ...]) -> Mapping[str, Any]:
+    """Name the derivatives in a dict, a tuple or a matrix; the last two follow the arguments."""
+    names = batch.layout.names
+    if isinstance(result, Mapping):
+        return result
+    if isinstance(result, tuple):
+        return dict(zip(names, result, strict=False))
+    matrix, cores = np.asarray(result), [column.shape[1:] for column in batch.columns]
+    if matrix.shape[:-1] != shape:
+        return {names[0]: matrix}
+    blocks, start = {}, 0
+    for name, core in zip(names, cores, strict=True):
+        sizes: Any = core
+        if None in sizes or start + math.prod(sizes) > matrix.shape[-1]:
+            break
+        blocks[name] = matrix[..., start : start + math.prod(sizes)].reshape(shape + sizes)
+        start += math.prod(sizes)
+    return blocks
