@@ -69,8 +69,8 @@ def _plot(idata: Any, table: pd.DataFrame) -> Figure:
     panels = figure.subplots(3, 4, sharex=True, sharey=True).flat
     for axes, (subject, rows) in zip(panels, table.groupby("subject"), strict=True):
         own = draws.sel(subject=subject)
-        inputs = (own[name].to_numpy() for name in ("ke", "ka", "Cl"))
-        curves = concentration(*inputs, rows["dose_mg_per_kg"].iloc[0], hours)
+        ke, ka, Cl = (own[name].to_numpy() for name in ("ke", "ka", "Cl"))
+        curves = concentration(ke, ka, Cl, rows["dose_mg_per_kg"].iloc[0], hours)
         axes.fill_between(hours, *np.quantile(curves, [0.05, 0.95], axis=0), alpha=0.4)
         axes.plot(rows["time_h"], rows["conc_mg_per_l"], "k.")
         axes.set_title(f"Subject {subject}", fontsize=10)

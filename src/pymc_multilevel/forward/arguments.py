@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pytensor.tensor as pt
@@ -13,7 +13,7 @@ from ..simulation.batch import Column, Ragged, check_shapes, output_shapes, span
 from ..simulation.signature import Layout
 from .op import Tables, broadcast_shape, shape_of
 
-Argument = Column | TensorVariable
+Argument: TypeAlias = Column | TensorVariable
 
 
 def as_argument(name: str, value: Any) -> Argument:
@@ -108,7 +108,7 @@ class Arguments:
                 "With ragged inputs, only the first dimension of an output may be ragged, and the "
                 "others need a fixed length. Reorder them, or write their lengths in the signature."
             )
-        totals = sum(sizes)
+        totals = np.asarray(sum(sizes))
         outer, starts, outputs = self.lead[:-1], np.cumsum(totals) - totals, []
         table = flat.reshape((*outer, int(totals.sum())))
         for shape, size in zip(shapes, sizes, strict=True):

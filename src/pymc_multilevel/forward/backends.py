@@ -29,14 +29,11 @@ def kernel({inputs}):
 class _Callback:
     """Python code for a kernel to call. numba pickles it, and must get this very object back."""
 
-    _alive: "weakref.WeakValueDictionary[int, _Callback]" = weakref.WeakValueDictionary()
-    _tokens = itertools.count()
-
     def __init__(self, compute: Compute, node: Apply) -> None:
-        self.compute, self.token = compute, next(self._tokens)
+        self.compute, self.token = compute, next(_tokens)
         self.inputs: list[Any] = [getattr(x, "data", None) for x in node.inputs]
         self.changing = [i for i, x in enumerate(node.inputs) if not isinstance(x, Constant)]
-        self._alive[self.token] = self
+        _alive[self.token] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _revive, (self.token,)
@@ -49,8 +46,12 @@ class _Callback:
         return outputs if len(outputs) > 1 else outputs[0]
 
 
+_alive: weakref.WeakValueDictionary[int, _Callback] = weakref.WeakValueDictionary()
+_tokens = itertools.count()
+
+
 def _revive(token: int) -> _Callback:
-    return _Callback._alive[token]
+    return _alive[token]
 
 
 def python_kernel(compute: Compute, node: Apply) -> Any:

@@ -113,7 +113,9 @@ class Simulate(PortableOp):
     ) -> Any:
         compute = self.computer(node)
         inputs, outputs = ([storage_map[x] for x in side] for side in (node.inputs, node.outputs))
-        done = [compute_map[x] for x in node.outputs] if compute_map else [[None] for _ in outputs]
+        done: Any = (
+            [compute_map[x] for x in node.outputs] if compute_map else [[None] for _ in outputs]
+        )
 
         def thunk() -> None:
             for i, output in enumerate(compute([cell[0] for cell in inputs])):

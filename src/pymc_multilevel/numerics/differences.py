@@ -180,7 +180,7 @@ def quotients(
 
 @_compiled
 def plain_stencil(x: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """``stencil``'s points for a first try at full precision; none if one would leave the limits."""
+    """``stencil``'s points for a first try at full precision; none if one is out of limits."""
     inputs, experiments = x.shape
     steps, inside = first_steps(x, _PLAIN_STEP), True
     points = np.empty((inputs, (inputs + 1) * experiments))

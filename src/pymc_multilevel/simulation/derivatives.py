@@ -116,25 +116,41 @@ def limits_of(
 
 def measure_digits(simulator: Simulator, batch: Batch, wrt: tuple[int, ...]) -> int:
     """Measure how many digits of the output are smooth in the input, and keep the figure."""
-    limits = limits_of(simulator, batch.layout, wrt, batch.widths(wrt))
     for row in np.unique([0, batch.size // 2, batch.size - 1]):
-        one = batch.take(np.array([row]))
-        x = one.gather(wrt)
-        # Unequal shares, so that inputs which enter as a ratio do not cancel.
-        shares = 0.3 + np.arange(1, len(x) + 1)[:, None] * 0.618034 % 0.7
-        for length in (1e-5, 1e-3, 3e-2):
-            points, _ = differences.stencil(
-                x, shares * differences.first_steps(x, length), limits, False, False
-            )
-            line = x + (np.diag(points)[:, None] - x) * differences.PROBE_OFFSETS
-            rows = np.zeros(line.shape[1], dtype=int)
-            values = simulator.run_admissible(one.moved(wrt, line, rows)).reshape(len(rows), -1)
+        one, length, digits = batch.take(np.array([row])), 1e-5, None
+        for _ in range(_ATTEMPTS):
+            values = _along_a_line(simulator, one, wrt, length)
             if np.isnan(values).any():
                 break
-            if digits := differences.measure_digits(values):
+            found = differences.measure_digits(values)
+            digits = max(found, digits or 0) if found else digits
+            bends = np.ptp(values, axis=0).max(initial=0) > 1e-3 * np.abs(values).max(initial=0)
+            if digits is None and length < 1e-2:
+                length *= 50  # the outputs did not move
+            elif found and found < differences.FULL_DIGITS and bends and length <= 1e-5:
+                length /= 1e3  # what looked like noise may be curvature
+            else:
+                break
+        if digits:
+            # At zero a root or a kink looks like noise on any line, so it proves nothing.
+            if digits == differences.FULL_DIGITS or one.gather(wrt).all():
                 simulator.ledger.cells[DIGITS] = digits
-                return digits
+            return digits
     return differences.FULL_DIGITS  # nothing to go by here, so the next point is tried too
+
+
+def _along_a_line(
+    simulator: Simulator, one: Batch, wrt: tuple[int, ...], length: float
+) -> np.ndarray:
+    """One experiment's outputs as all its inputs move by up to some relative length."""
+    x, limits = one.gather(wrt), limits_of(simulator, one.layout, wrt, one.widths(wrt))
+    # Unequal shares, so that inputs which enter as a ratio do not cancel.
+    shares = 0.3 + np.arange(1, len(x) + 1)[:, None] * 0.618034 % 0.7
+    steps = shares * differences.first_steps(x, length)
+    ends = np.diag(differences.stencil(x, steps, limits, False, False)[0])[:, None]
+    line = x + (ends - x) * differences.PROBE_OFFSETS
+    rows = np.zeros(line.shape[1], dtype=int)
+    return simulator.run_admissible(one.moved(wrt, line, rows)).reshape(len(rows), -1)
 
 
 @lru_cache

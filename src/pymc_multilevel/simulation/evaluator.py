@@ -10,7 +10,6 @@ from .derivatives import Differences, Method
 from .signature import Layout
 from .simulator import Simulator
 
-
 _NO_JACOBIAN = np.empty((0, 0))
 
 

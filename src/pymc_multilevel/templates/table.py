@@ -50,13 +50,14 @@ class Table:
             labels = pd.Categorical(
                 np.zeros(len(self._frame), int) if along else range(len(self._frame))
             )
-        keep = self._rows_in_use(labels, outputs, conditions)
+        used, keep = self._rows_in_use(labels, outputs, conditions)
         labels = labels[keep].remove_unused_categories()
         self._frame = self._frame[keep]
         order = self._order(labels.codes, outputs)
         self._frame = self._frame.iloc[order]
         #: For each row, its position in ``source`` and the number of its experiment.
         self.positions = np.flatnonzero(keep)[order]
+        self._used = np.flatnonzero(used[self.positions])
         self.owners = labels.codes[order].astype(np.int64)
         self.labels = labels.categories if experiment else pd.RangeIndex(len(labels.categories))
         self.lengths = np.bincount(self.owners)
@@ -93,13 +94,13 @@ class Table:
 
     def by_experiment(self, name: str) -> np.ndarray:
         """A column of conditions, with one value for each experiment."""
-        values = self.by_row(name)
-        first = values[self.starts]
-        if (differs := values != first[self.owners]).any():
-            row = differs.argmax()
+        values, owners = self.by_row(name, self._used), self.owners[self._used]
+        first = values[np.unique(owners, return_index=True)[1]]
+        if (differs := values != first[owners]).any():
+            i = differs.argmax()
             raise ValueError(
-                f"The column {name!r} varies within {self.dim} {self.labels[self.owners[row]]}: it "
-                f"is {first[self.owners[row]]}, but {values[row]} in row {self._frame.index[row]}. "
+                f"The column {name!r} varies within {self.dim} {self.labels[owners[i]]}: it is "
+                f"{first[owners[i]]}, but {values[i]} in row {self._frame.index[self._used[i]]}. "
                 "Add it to `along`, or give each experiment one value."
             )
         # Blank rows or text may have made floats of a count that the simulator loops over.
@@ -161,7 +162,8 @@ class Table:
 
     def _rows_in_use(
         self, labels: pd.Categorical, outputs: Sequence[str], conditions: Sequence[str]
-    ) -> np.ndarray:
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows are measured, and which the simulator needs."""
         given = [columns.numbers_or_text(self._frame[name]).notna().to_numpy()
                  for name in (*self.along, *conditions) if name != self._experiment]  # fmt: skip
         labelled = labels.codes >= 0
@@ -180,10 +182,10 @@ class Table:
                 f"The table has no value in {list(outputs) or 'any row'}. Check the file."
             )
         if not self.along:
-            return used
+            return used, used
         # A row that lacks only some of its conditions is kept, so that it is reported.
         placed = np.any(given[: len(self.along)], axis=0)
-        return used | (placed & np.isin(labels.codes, labels.codes[used]))
+        return used, used | (placed & np.isin(labels.codes, labels.codes[used]))
 
     def _order(self, owners: np.ndarray, outputs: Sequence[str]) -> np.ndarray:
         keys = [self.by_row(name) for name in self.along]
