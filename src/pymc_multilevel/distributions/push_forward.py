@@ -17,7 +17,7 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
 from ..forward.model import ForwardModel, as_forward
-from ..numerics.rules import Rule
+from ..numerics.density_rules import Rule
 from .push_forward_density import log_density
 from .push_forward_inputs import UNCOMPILED, Propagation, sort_inputs
 from .push_forward_tuning import Options, tune

@@ -12,7 +12,7 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from ..numerics import kde, roots, vector_roots
-from ..numerics.rules import Rule
+from ..numerics.density_rules import Rule
 from .push_forward_inputs import Propagation
 from .push_forward_ops import FreshScores, LogDensity, WithoutGradient
 

@@ -9,9 +9,9 @@ import numpy as np
 import pymc as pm
 
 from ..errors import FidelityError
+from ..numerics.density_rules import Rule
 from ..numerics.designs import normal_sobol
 from ..numerics.rule_choice import MOST_SOLVED, Chooser, Outcome, Request
-from ..numerics.rules import Rule
 from ..simulation.signature import suggest
 from .push_forward_density import log_density
 from .push_forward_inputs import Propagation

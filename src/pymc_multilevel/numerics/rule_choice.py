@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .rules import Rule
+from .density_rules import Rule
 
 #: The log-densities (points, rows) that a rule gives to outputs (points, rows, m) in some rows.
 Evaluate = Callable[[Rule, np.ndarray, np.ndarray], np.ndarray]
