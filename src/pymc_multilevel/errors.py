@@ -45,6 +45,10 @@ class SimulatorError(RuntimeError):
         self.inputs = dict(inputs or {})
         self.draws: Any = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # PyTensor attaches its graph to an error, and a chain's process could not send that back.
+        return type(self), (str(self), self.inputs), {"draws": self.draws}
+
 
 class FidelityError(RuntimeError):
     """An approximation could not reach its tolerance.

@@ -173,11 +173,13 @@ def all_compiled(a, b, t):
     return (np.sqrt(a) * b[:, 0])[:, None] + b[:, 1:] * t
 
 
-@pytest.mark.parametrize("function", [one_compiled, all_compiled])
-def test_an_njit_simulator_runs_without_python(function, monkeypatch):
+@pytest.mark.parametrize(
+    ("function", "mode"), [(one_compiled, "NUMBA"), (all_compiled, "FAST_RUN")]
+)
+def test_an_njit_simulator_runs_without_python(function, mode, monkeypatch):
     forward = pmm.ForwardModel(function, "(),(k),(t)->(t)", vectorized=function is all_compiled)
     a, b = np.array([1.0, 4.0]), np.array([2.0, 3.0])
-    ours = value_and_gradient(lambda a, b: forward(a, b, SENSORS), a, b, mode="NUMBA")
+    ours = value_and_gradient(lambda a, b: forward(a, b, SENSORS), a, b, mode=mode)
     native = value_and_gradient(lambda a, b: pt.sqrt(a)[:, None] * b[0] + b[1] * SENSORS, a, b)
     ours(2 * a, b)
     before = forward.runs

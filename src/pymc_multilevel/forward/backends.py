@@ -68,8 +68,16 @@ def python_kernel(compute: Compute, node: Apply) -> Any:
 # Registered without a cache key: any key would let two simulators share a kernel on disk.
 @numba_funcify.register(Simulate)
 def _kernel(op: Simulate, node: Apply, **_: Any) -> Any:
-    in_python = python_kernel(op.computer(node), node)
-    return inline(op, node, in_python) or in_python
+    in_python, attempt = python_kernel(op.computer(node), node), inline(op, node)
+
+    def kernel(*inputs: Any) -> Any:
+        try:
+            return attempt(*inputs)
+        except Exception:
+            pass
+        return in_python(*inputs)
+
+    return in_python if attempt is None else numba.njit(kernel)
 
 
 def refuse_jax() -> None:

@@ -1,10 +1,10 @@
 """A kernel that runs a ``numba.njit`` simulator without going through Python.
 
-It covers the ordinary evaluation only. A failure, an exception, a wrong shape or a step that
-needs another try sends the whole batch to the Python kernel, which deals with all of them.
+It covers the ordinary evaluation only. It raises for a failure, a wrong shape or a step that
+needs another try, and its caller then sends the whole batch through Python.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numba
 import numpy as np
@@ -15,7 +15,9 @@ from pytensor.graph.basic import Apply
 from ..numerics.differences import FULL_DIGITS, plain_quotients, plain_stencil
 from ..simulation import ledger
 from ..simulation.simulator import UNBOUNDED
-from .op import Simulate
+
+if TYPE_CHECKING:
+    from .op import Simulate
 
 # Source text, because the number and rank of the arguments vary and numba cannot loop over them.
 _SOURCE = """
@@ -30,13 +32,6 @@ def attempt({inputs}):
     add(RUNS, count)
     {call}
     {after}
-
-def kernel({inputs}):
-    try:
-        return attempt({inputs})
-    except Exception:
-        pass
-    return in_python({inputs})
 """
 _BEFORE_GRADIENT = """edges = ({edges})
     x, limits, blocks = np.empty((edges[-1], n)), np.empty((edges[-1], 2)), edges[-1] + 1
@@ -63,7 +58,7 @@ _ONE_BY_ONE = """values = np.empty(count * size)
         {store}"""
 
 
-def inline(op: Simulate, node: Apply, in_python: Any) -> Any:
+def inline(op: "Simulate", node: Apply) -> Any:
     """The kernel for a node, or None if its simulator cannot run without Python."""
     simulator = op.evaluator.simulator
     method: Any = op.evaluator.method
@@ -80,21 +75,20 @@ def inline(op: Simulate, node: Apply, in_python: Any) -> Any:
         "RUNS": address + 8 * ledger.RUNS,
         "DIGITS": address + 8 * ledger.DIGITS,
         "function": simulator.function,
-        "in_python": in_python,
         "tile": _tile,
         "put": _put,
     }
     exec(_source(op, method.digits), scope)
-    scope["attempt"] = numba.njit(scope["attempt"], error_model="numpy")
+    attempt = numba.njit(scope["attempt"], error_model="numpy")
     arrays = [np.empty((1,) * x.ndim, x.dtype) for x in node.inputs]
     try:
-        scope["attempt"].compile(tuple(map(numba.typeof, arrays)))
+        attempt.compile(tuple(map(numba.typeof, arrays)))
     except (NumbaError, TypeError):  # it returns a list or a tuple, say
         return None
-    return numba.njit(scope["kernel"])
+    return attempt
 
 
-def _source(op: Simulate, digits: int | None) -> str:
+def _source(op: "Simulate", digits: int | None) -> str:
     layout, simulator = op.layout, op.evaluator.simulator
     bounds = [simulator.bounds.get(name, UNBOUNDED) for name in layout.names]
     limits = [", ".join(map(repr, pair)).replace("inf", "np.inf") for pair in bounds]

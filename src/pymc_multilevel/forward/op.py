@@ -17,6 +17,7 @@ from ..simulation.derivatives import Differences
 from ..simulation.evaluator import Evaluator
 from ..simulation.routine import Routine, split_outputs
 from ..simulation.signature import Layout
+from .inlined import inline
 
 
 class PortableOp(Op):
@@ -109,17 +110,24 @@ class Simulate(PortableOp):
             cell[0] = output
 
     def make_thunk(
-        self, node: Apply, storage_map: Any, compute_map: Any, *_: Any, **__: Any
+        self, node: Apply, storage_map: Any, compute_map: Any, no_recycling: Any, impl: Any = None
     ) -> Any:
-        compute = self.computer(node)
+        compute, attempt = self.computer(node), None if impl == "py" else inline(self, node)
         inputs, outputs = ([storage_map[x] for x in side] for side in (node.inputs, node.outputs))
-        done: Any = (
-            [compute_map[x] for x in node.outputs] if compute_map else [[None] for _ in outputs]
-        )
+        done = [compute_map[x] if compute_map else [False] for x in node.outputs]
 
         def thunk() -> None:
-            for i, output in enumerate(compute([cell[0] for cell in inputs])):
-                outputs[i][0], done[i][0] = output, True
+            values = [cell[0] for cell in inputs]
+            try:
+                results = attempt and attempt(*values)
+            except Exception:
+                results = None
+            if results is None:
+                results = compute(values)
+            elif not self.wrt:
+                results = (results,)
+            for i, result in enumerate(results):
+                outputs[i][0], done[i][0] = result, True
 
         vars(thunk).update(inputs=inputs, outputs=outputs, lazy=False)
         return thunk

@@ -22,24 +22,36 @@ from .._compat import Draws, from_groups
 from ..errors import SimulatorError
 from .starts import avoiding_failures
 
-#: nutpie's samplers that are under way, and those among them that have met an error.
-_running: weakref.WeakSet[Any] = weakref.WeakSet()
-_stopping: weakref.WeakSet[Any] = weakref.WeakSet()
+
+class _Alarm:
+    """Where nutpie's threads leave an error for the thread that waits for them."""
+
+    def __init__(self) -> None:
+        self.error: BaseException | None = None
+        self.heard = threading.Event()
+
+
+#: One for each of nutpie's samplers that is under way.
+_alarms: list[_Alarm] = []
 
 
 def watched(function: Callable[[Any], Any], argument: Any) -> Any:
     """Call a function from what may be one of nutpie's threads, passing its error on to nutpie."""
-    if not _running or threading.get_ident() == threading.main_thread().ident:
-        return function(argument)
     try:
-        if _stopping and len(_stopping) == len(_running):
+        if _alarms and _alarms[-1].error is not None and _in_other_thread():
             raise SimulatorError("Sampling is being stopped after an earlier error.")
         return function(argument)
     except BaseException as error:
-        gates = [sampler.fail(error) for sampler in list(_running)]
-        for gate in gates:  # held until the draws are saved, so that no false ones are added
-            gate.wait(timeout=5)
+        alarms = list(_alarms) if _in_other_thread() else []
+        for alarm in alarms:
+            alarm.error = alarm.error or error
+        for alarm in alarms:  # held until the draws are saved, so that no false ones are added
+            alarm.heard.wait(timeout=5)
         raise
+
+
+def _in_other_thread() -> bool:
+    return threading.get_ident() != threading.main_thread().ident
 
 
 @functools.cache
@@ -127,37 +139,32 @@ class _Stoppable:
     """Added to nutpie's sampler, so that waiting for it raises the error of a simulator."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._error: BaseException | None = None
-        self._gate = threading.Event()
-        _running.add(self)
+        self._alarm = _Alarm()
+        _alarms.append(self._alarm)
+        self._release = weakref.finalize(self, _alarms.remove, self._alarm)
         super().__init__(*args, **kwargs)
-
-    def fail(self, error: BaseException) -> threading.Event:
-        self._error = self._error or error
-        _stopping.add(self)
-        return self._gate
 
     def wait(self, *, timeout: float | None = None) -> Any:
         nutpie: Any = super()
         deadline = time.monotonic() + (np.inf if timeout is None else timeout)
-        while self._error is None:
+        while self._alarm.error is None:
             try:
                 trace = nutpie.wait(timeout=min(0.1, max(deadline - time.monotonic(), 0.0)))
             except TimeoutError:
                 if time.monotonic() >= deadline:
                     raise
             except RuntimeError:
-                if self._error is None:
+                if self._alarm.error is None:
                     raise
             else:
-                if self._error is None:
+                if self._alarm.error is None:
                     self._release()
                     return trace
-        raise self._stop(self._error)
+        raise self._stop(self._alarm.error)
 
     def abort(self) -> Any:
-        if self._error is not None:
-            raise self._stop(self._error)
+        if self._alarm.error is not None:
+            raise self._stop(self._alarm.error)
         return self._ending("abort")
 
     def cancel(self) -> None:
@@ -173,15 +180,11 @@ class _Stoppable:
         return error
 
     def _ending(self, how: str) -> Any:
-        self._gate.set()
+        self._alarm.heard.set()
         try:
             return getattr(super(), how)()
         except (RuntimeError, ValueError):  # it has ended already
-            if self._error is None:
+            if self._alarm.error is None:
                 raise
         finally:
             self._release()
-
-    def _release(self) -> None:
-        _running.discard(self)
-        _stopping.discard(self)

@@ -5,6 +5,7 @@ for the same batch again and again with new values, so the sorting is done once.
 the ordinary goes to the evaluator, together with the runs already made.
 """
 
+import contextvars
 import copy
 from collections.abc import Sequence
 from typing import Any
@@ -59,62 +60,59 @@ class Routine:
 
     def _prepare(self, batch: Batch) -> Any:
         simulator, wrt, widths = self.evaluator.simulator, self.wrt, batch.widths(self.wrt)
-        memory, guard, cells = (
-            self.evaluator.memories[self.layout],
-            simulator.guard,
-            simulator.ledger.cells,
-        )
-        function = np.errstate(all="ignore")(simulator.function)
-        limits, template = limits_of(simulator, self.layout, wrt, widths), batch.key()
-        rows = np.tile(np.arange(batch.size), len(limits) + 1)
-        tiled: Any = batch.take(rows).columns
-        others = [(i, batch.columns[i].shape) for i in self.changing if i not in wrt]
-        edges = np.cumsum((0, *widths)).tolist()
-        moving = [
-            (
-                i,
-                batch.columns[i].shape,
-                edges[j] if tiled[i].ndim == 1 else slice(*edges[j : j + 2]),
-            )
-            for j, i in enumerate(wrt)
-        ]
+        function, guard, cells = simulator.function, simulator.guard, simulator.ledger.cells
+        memory, template = self.evaluator.memories[self.layout], batch.key()
+        limits = limits_of(simulator, self.layout, wrt, widths)
+        size, count, total = batch.size, len(limits), batch.offsets.item(-1)
+        tiled: Any = batch.take(np.tile(np.arange(size), count + 1)).columns
+        shape, float64 = (len(tiled[0]), *batch.shapes[0]), np.dtype(np.float64)
+        known = [(i, batch.columns[i].shape) for i in self.changing]
+        others = [i for i in self.changing if i not in wrt]
         fixed = [(i, column) for i, column in enumerate(tiled) if i not in wrt]
-        shape, total = (len(rows), *batch.shapes[0]), batch.offsets.item(-1)
-        size, count, float64 = batch.size, len(limits), np.dtype(np.float64)
+        edges = np.cumsum((0, *widths)).tolist()
+        moving = [(i, edges[j], edges[j + 1], tiled[i].ndim > 1) for j, i in enumerate(wrt)]
+        only = wrt[0] if count == 1 and tiled[wrt[0]].ndim == 1 else None
+        quiet = contextvars.copy_context()  # entering it is ten times faster than np.errstate
+        quiet.run(np.seterr, all="ignore")
 
         def shortcut(columns: Sequence[np.ndarray]) -> tuple[np.ndarray, ...] | None:
-            key, x = template.copy(), np.empty((count, size))
-            for i, known in others:
-                if columns[i].shape != known or columns[i].tobytes() != key[i]:
+            key = template.copy()
+            for i, known_shape in known:
+                if columns[i].shape != known_shape:
                     return None
-            for i, known, place in moving:
-                column = columns[i]
-                if column.shape != known:
+                key[i] = columns[i].tobytes()
+            for i in others:
+                if key[i] != template[i]:
                     return None
-                key[i] = column.tobytes()
-                x[place] = column if column.ndim == 1 else column.reshape(size, -1).T
             if key == memory.last[0]:
                 return None
-            points = plain_stencil(x, limits)
+            if only is not None:
+                x = columns[only][None]
+            else:
+                x = np.empty((count, size))
+                for i, start, stop, is_array in moving:
+                    x[start:stop] = columns[i].reshape(size, -1).T if is_array else columns[i]
+            points, args = plain_stencil(x, limits), tiled.copy()
             if not len(points):
                 return None
-            args = tiled.copy()
             for i, column in fixed:
                 args[i] = column.copy()
-            for i, known, place in moving:
-                part = points[place].T.copy()
-                args[i] = part if len(known) == 1 else part.reshape(tiled[i].shape)
+            for i, start, stop, is_array in moving:
+                if is_array:
+                    args[i] = points[start:stop].T.copy().reshape(tiled[i].shape)
+                else:
+                    args[i] = points[start].copy()
             value, jacobian = np.empty(total), np.empty((total, count))
             with guard:
                 try:
-                    result = function(*args)
+                    result = quiet.copy().run(function, *args)
                 except Exception as error:
                     result = error
                 if not (
                     type(result) is np.ndarray
                     and result.shape == shape
                     and result.dtype is float64
-                    and _finish(points, result.ravel(), value, jacobian, cells)
+                    and _finish(points, result, value, jacobian, cells)
                 ):
                     value, jacobian = self._resume(columns, result)
             memory.last = key, value, wrt, jacobian
@@ -140,8 +138,9 @@ class Routine:
 
 @numba.njit(cache=True)
 def _finish(
-    points: np.ndarray, values: np.ndarray, value: np.ndarray, jacobian: np.ndarray, cells: Any
+    points: np.ndarray, result: np.ndarray, value: np.ndarray, jacobian: np.ndarray, cells: Any
 ) -> bool:
+    values = result.ravel()
     if not plain_quotients(points, values, jacobian):
         return False
     for i in range(len(value)):
