@@ -54,4 +54,4 @@ def test_a_huge_index_set_is_refused():
 def test_designs_are_stratified_as_they_grow():
     extend = designs.growing_design("sobol", 3, rng=0)
     for points in np.vstack([extend(5), extend(27)]), designs.latin_hypercube(32, 3, rng=0):
-        assert (np.sort((32 * points).astype(int), axis=0).T == np.arange(32)).all()
+        assert (np.arange(32) == np.sort((32 * points).astype(int), axis=0).T).all()

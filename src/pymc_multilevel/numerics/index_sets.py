@@ -41,3 +41,28 @@ def total_degree(
         indices = np.column_stack([indices[row], power.astype(np.int16)])
         spent = spent[row] + costs[power]
     return indices[np.argsort(spent.round(9), kind="stable")]
+
+
+def contains(indices: np.ndarray, degree: int, q: float) -> np.ndarray:
+    """Which of ``indices`` belong to ``total_degree(..., degree, q)``."""
+    return (indices.astype(float) ** q).sum(axis=1) <= degree**q * (1 + 1e-12)
+
+
+def distinct(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct multi-indices, and where each of ``indices`` is among them.
+
+    They are sorted so that the constant comes first.
+    """
+    rows = np.ascontiguousarray(indices, np.int16)
+    keys = rows.view(f"V{2 * rows.shape[1]}").ravel()  # far faster than unique(axis=0)
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return rows[first], inverse
+
+
+def successors(indices: np.ndarray) -> np.ndarray:
+    """Every multi-index that is one or two degrees above one of ``indices`` in one variable.
+
+    The second degree steps over the gaps that odd and even functions leave.
+    """
+    unit = np.eye(indices.shape[1], dtype=np.int16)
+    return (indices[:, None] + np.vstack([unit, 2 * unit])).reshape(-1, len(unit))

@@ -95,10 +95,8 @@ class Basis:
 
     @cached_property
     def factors(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The non-constant factors: where each term's start, their variables and degrees."""
-        term, variable = np.nonzero(self.indices)
-        starts = np.searchsorted(term, np.arange(len(self) + 1))
-        return starts, np.ascontiguousarray(variable), self.indices[term, variable].astype(np.int64)
+        """The terms in the sparse form that the kernels take; see `factorize`."""
+        return factorize(self.indices)
 
     def __call__(self, z: ArrayLike) -> np.ndarray:
         """The design matrix ``(..., terms)`` at points ``(..., variables)``."""
@@ -120,6 +118,13 @@ class Basis:
         if z.shape[-1:] != (variables,):
             raise ValueError(f"Expected points of shape (..., {variables}), not {z.shape}.")
         return z.shape[:-1], np.array(z.reshape(-1, variables).T, order="C")
+
+
+def factorize(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The non-constant factors: where each term's start, their variables and their degrees."""
+    term, variable = np.nonzero(indices)
+    starts = np.searchsorted(term, np.arange(len(indices) + 1))
+    return starts, variable.copy(), indices[term, variable].astype(np.int64)
 
 
 # The kernels keep points on the last axis, so that their inner loops are vectorised.
