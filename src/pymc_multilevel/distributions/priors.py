@@ -1,5 +1,6 @@
 """Turning a ``.dist()`` into a named variable that samplers start well on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,20 @@ def register(name: str, prior: TensorVariable, dims: Any = None) -> TensorVariab
     model = pm.modelcontext(None)
     variable = change_dist_size(prior, (), expand=True)
     return model.register_rv(variable, name, dims=dims, **_scaling(variable, model))
+
+
+def check_positive(
+    where: str, value: Any, describe: Callable[[int], str] = str, zero: bool = False
+) -> None:
+    """Refuse known values that are not positive, or with ``zero``, that are negative."""
+    if isinstance(value, TensorVariable):
+        return
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiu":
+        raise TypeError(f"{where} is {value!r}. Give a number or a prior.")
+    if len(bad := np.flatnonzero(~(np.isfinite(array) & ((array > 0) | (zero & (array == 0)))))):
+        place = f" in {describe(bad[0])}" if array.ndim else ""
+        raise ValueError(f"{where} is {array.flat[bad[0]]:g}{place}. Give a positive number.")
 
 
 def at_typical_values(expression: Any) -> np.ndarray:

@@ -13,7 +13,7 @@ from ..distributions.noise import Noise
 from ..distributions.priors import register
 from ..forward.model import ForwardModel, as_forward
 from ..simulation.signature import suggest
-from . import values
+from . import noise_free, values
 from .population import Population
 from .table import Table
 
@@ -147,6 +147,17 @@ class Multilevel:
 
     def _model(self, table: Table, measured: bool) -> pm.Model:
         with pm.Model(coords={table.dim: table.labels}, model=None) as model:
+            if None in self.observed.values():
+                inputs = {
+                    name: value.dist(name, table)
+                    if isinstance(value, Population)
+                    else self._input(name, value, table)
+                    for name, value in self.inputs.items()
+                }
+                noise_free.observe(
+                    list(self.observed), self._shaped(inputs, table), inputs, table, measured
+                )
+                return model
             inputs = {name: self._input(name, value, table) for name, value in self.inputs.items()}
             predictions = self._predict(inputs, table)
             for name, noise in self.observed.items():
