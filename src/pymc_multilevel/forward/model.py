@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ from pytensor.graph.utils import MissingInputError
 from pytensor.tensor import TensorVariable
 
 from ..numerics.differences import FULL_DIGITS
-from ..simulation.calls import first_result
-from ..simulation.derivatives import Differences, Method, Supplied
+from ..simulation.derivatives import Differences, Method, Served, Supplied
 from ..simulation.evaluator import Evaluator
 from ..simulation.ledger import FAILURES, RUNS
+from ..simulation.pool import Pool
 from ..simulation.signature import Dims, Layout, Parameters, parse, suggest
 from ..simulation.simulator import Simulator
+from ..simulation.store import Store
 from . import backends, samplers
 from .arguments import Arguments, as_argument
 from .op import Simulate
@@ -54,6 +56,12 @@ class ForwardModel:
         The keys of a simulator that returns a dict. The call then returns a dict too.
     thread_safe : bool
         Calls may overlap. By default they do not.
+    workers : int, optional
+        Make the runs in this many local processes, which all chains share.
+    executor : concurrent.futures.Executor or distributed.Client, optional
+        Make the runs there.
+    store : str, Path or Store, optional
+        A file that keeps every run, so that none is made twice. See `Store`.
 
     Examples
     --------
@@ -82,6 +90,9 @@ class ForwardModel:
         bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
         outputs: Sequence[str] | None = None,
         thread_safe: bool = False,
+        workers: int | None = None,
+        executor: Any = None,
+        store: str | os.PathLike[str] | Store | None = None,
     ) -> None:
         if not callable(function):
             raise TypeError(f"The simulator must be a function, but is {function!r}.")
@@ -93,11 +104,18 @@ class ForwardModel:
                     f"`bounds` names {name!r}, which is not an input of the simulator. "
                     + suggest(name, self.names, "inputs")
                 )
+        default = getattr(function, "default_signature", None)
+        self._describe(default if signature is None else signature, outputs)
+        method = _method(function, gradient, digits)
         simulator = Simulator(
-            function, vectorized=vectorized, bounds=bounds, thread_safe=thread_safe
+            function,
+            vectorized=vectorized,
+            bounds=bounds,
+            thread_safe=thread_safe,
+            pool=Pool.of(workers, executor),
+            store=None if store is None else Store.open(store),
         )
-        self.evaluator = Evaluator(simulator, _method(gradient, digits))
-        self._describe(signature, outputs)
+        self.evaluator = Evaluator(simulator, method)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -106,13 +124,30 @@ class ForwardModel:
 
     @property
     def runs(self) -> int:
-        """The runs made so far, in all threads and processes. One run is one experiment."""
+        """The runs made so far, in all threads and processes. One run is one experiment.
+
+        Those found in the store do not count.
+        """
         return int(self.evaluator.simulator.ledger.cells[RUNS])
 
     @property
     def failures(self) -> int:
-        """How many of the runs had no answer."""
+        """How many of the runs had no answer, those found in the store included."""
         return int(self.evaluator.simulator.ledger.cells[FAILURES])
+
+    @property
+    def store(self) -> Store | None:
+        """The store, if there is one, with this simulator's runs as its default."""
+        return self.evaluator.simulator.store
+
+    def close(self) -> None:
+        """End the workers and close the store now. A later run starts and opens them again."""
+        if runner := self.evaluator.simulator.runner:
+            runner.close()
+
+    def fingerprint_parts(self) -> list[Any]:
+        """What the answers depend on, for the store of a simulator that calls this one."""
+        return [self.function, self.signature, self.outputs, self.evaluator.simulator.bounds]
 
     def __repr__(self) -> str:
         name = self.evaluator.simulator.name
@@ -120,6 +155,8 @@ class ForwardModel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Evaluate the simulator: one output of shape (*experiments, *core), a tuple or a dict."""
+        if not self.evaluator.simulator.plain:  # its files may have changed, or a run timed out
+            self.evaluator.memories.clear()
         arguments = self._bind(args, kwargs)
         inputs, tables = arguments.rows()
         op = Simulate(self.evaluator, arguments.layout, tables)
@@ -228,19 +265,13 @@ class ForwardModel:
                      for x in values]  # fmt: skip
         except (MissingInputError, NotImplementedError):
             raise ValueError(advice) from None
-        trial = dataclasses.replace(layout, outputs=((),))
+        trial = dataclasses.replace(layout, outputs=((),) * len(layout.outputs))
         inputs, tables = Arguments(trial, point).rows()
-        batch = Simulate(self.evaluator, trial, tables).batch(inputs)
+        one = Simulate(self.evaluator, trial, tables).batch(inputs).take(np.array([0]))
         simulator = self.evaluator.simulator
-        if simulator.admissible(batch.take(np.array([0]))) is not None:
+        if simulator.admissible(one) is not None:
             raise ValueError(advice)
-        result = first_result(self.function, batch, simulator.vectorized)
-        simulator.ledger.cells[RUNS] += 1
-        if isinstance(result, Mapping):
-            result = [result.get(key) for key in self.outputs or ()]
-        elif len(layout.outputs) == 1 or not isinstance(result, tuple | list):
-            result = [result]
-        shapes = [np.shape(part)[simulator.vectorized :] for part in result]
+        shapes = simulator.output_shapes(one) or ()
         if [len(shape) for shape in shapes] != [len(dims) for dims in layout.outputs]:
             raise ValueError(advice)
         return tuple(
@@ -259,7 +290,7 @@ def as_forward(function: Any) -> Any:
     return ForwardModel(function)
 
 
-def _method(gradient: Any, digits: int | None) -> Method:
+def _method(function: Any, gradient: Any, digits: int | None) -> Method:
     if digits is not None and digits not in range(2, FULL_DIGITS + 1):
         raise ValueError(f"`digits` is {digits!r}. Give a whole number from 2 to {FULL_DIGITS}.")
     if hasattr(gradient, "gradient_method"):
@@ -267,7 +298,8 @@ def _method(gradient: Any, digits: int | None) -> Method:
     if callable(gradient):
         return Supplied(gradient)
     if gradient == "auto":
-        return Differences(None, digits)
+        served = getattr(function, "has_derivatives", False)
+        return Served() if served else Differences(None, digits)
     if gradient in ("forward", "central"):
         return Differences(gradient == "central", digits or FULL_DIGITS)
     raise ValueError(

@@ -5,6 +5,8 @@ A step of zero means that the derivative is done. Steps depend on the point and 
 precision alone, so a gradient does not depend on what was evaluated before.
 """
 
+from collections.abc import Callable
+
 import numba
 import numpy as np
 
@@ -214,6 +216,22 @@ def plain_quotients(points: np.ndarray, values: np.ndarray, jacobian: np.ndarray
             heard = (change > audible * level) | (abs(at[e]) >= 1)
             settled &= heard & (change <= _STEEP * _PLAIN_STEP * level) & (abs(total) < np.inf)
     return settled
+
+
+def resolution(x: np.ndarray, rounded: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """For inputs that are ``rounded`` on their way in, steps just long enough to be noticed.
+
+    ``rounded`` takes and returns an array of the shape of ``x``.
+    """
+    seen, steps = rounded(x), np.abs(first_steps(x, 1e-15))
+    low, high = np.zeros(x.shape), np.full(x.shape, 1024.0)
+    for _ in range(10):  # bisection for the number of doublings
+        middle = (low + high) / 2
+        with np.errstate(over="ignore"):
+            moves = rounded(seen + np.copysign(steps * 2**middle, x)) != seen
+        low, high = np.where(moves, low, middle), np.where(moves, middle, high)
+    # From a rounded value half a unit is enough; from any other it takes a whole one.
+    return steps * 2 ** (high + 1)
 
 
 def measure_digits(values: np.ndarray) -> int | None:

@@ -1,8 +1,11 @@
 """Calling the user's function on a batch, and vetting what it returns."""
 
 import math
+import os
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,8 +22,18 @@ NO_ANSWER = (SimulationFailed, OverflowError)
 Reader = Callable[[Any, Layout, Sequence[tuple[int, ...]], tuple[int, ...]], np.ndarray]
 
 
+# One lock for all simulators, as two of them may share scratch state.
+one_at_a_time = threading.RLock()
+if hasattr(os, "register_at_fork"):  # another thread may hold the lock at the time of a fork
+    os.register_at_fork(after_in_child=one_at_a_time._at_fork_reinit)  # type: ignore[attr-defined]
+
+
 class Unusable(Exception):
     """What a function returned does not fit its signature."""
+
+
+class Flat(np.ndarray):
+    """An output in C order, from a source that knows no shapes. It takes the signature's."""
 
 
 def read_outputs(
@@ -53,32 +66,44 @@ def evaluate(
     vectorized: bool,
     read: Reader = read_outputs,
     width: int = 1,
+    errors: list[Exception] | None = None,
 ) -> np.ndarray:
     """Run a function on a batch, in this thread.
 
     Returns a new flat array with ``width`` numbers for each output value of the batch.
-    A run with no answer holds NaN.
+    A run with no answer holds NaN, and if it said so by an exception, ``errors`` gets that.
     """
+    errors = [] if errors is None else errors
     if batch.shapes is None:
         values = np.empty((batch.offsets[-1], width))
         for rows, part in batch.rectangular():
-            flat = evaluate(function, part, vectorized, read, width)
+            flat = evaluate(function, part, vectorized, read, width, errors)
             values[batch.places(rows)] = flat.reshape(-1, width)
         return values.ravel()
-    return (_together if vectorized else _one_by_one)(function, batch, read, width)
+    return (_together if vectorized else _one_by_one)(function, batch, read, width, errors)
 
 
-def first_result(function: Callable[..., Any], batch: Batch, vectorized: bool) -> Any:
-    """What the function returns for the first run of a batch, or None if it has no answer."""
-    results = []
+def first_outputs(
+    function: Callable[..., Any],
+    one: Batch,
+    vectorized: bool,
+    errors: list[Exception] | None = None,
+) -> list[np.ndarray]:
+    """The outputs of one run in whatever shapes they come; none if it has no answer."""
+    outputs: list[np.ndarray] = []
 
-    def keep(result: Any, *_: Any) -> np.ndarray:
-        results.append(result)
-        return np.zeros(first.offsets[-1])
+    def keep(result: Any, layout: Layout, *_: Any) -> np.ndarray:
+        if isinstance(result, Mapping):
+            result = [result.get(key) for key in layout.keys or ()]
+        elif len(layout.outputs) == 1 or not isinstance(result, tuple | list):
+            result = [result]
+        with suppress(TypeError, ValueError):
+            arrays = [np.array(part, float) for part in result]
+            outputs.extend(array.reshape(array.shape[vectorized:]) for array in arrays)
+        return np.zeros(one.offsets[-1])
 
-    first = batch.take(np.array([0]))
-    evaluate(function, first, vectorized, keep)
-    return None if not results or _is_nan(results[0]) else results[0]
+    evaluate(function, one, vectorized, keep, errors=errors)
+    return outputs
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -93,31 +118,38 @@ def describe(inputs: Mapping[str, Any]) -> str:
 
 # Samplers try extreme points, and a result that is not finite is counted as a failure.
 @np.errstate(all="ignore")
-def _together(function: Callable[..., Any], batch: Batch, read: Reader, width: int) -> np.ndarray:
+def _together(
+    function: Callable[..., Any], batch: Batch, read: Reader, width: int, errors: list[Exception]
+) -> np.ndarray:
     columns: Any = batch.columns
     try:
         result = _call(function, batch.layout, [column.copy() for column in columns])
         return read(result, batch.layout, batch.shapes, (batch.size,)).ravel()
-    except NO_ANSWER:
+    except NO_ANSWER as error:
         if batch.size == 1:
+            errors.append(error.with_traceback(None))
             return np.full(batch.offsets[-1] * width, np.nan)
     except Exception as error:
         inputs = dict(zip(batch.layout.names, columns, strict=True))
         raise _blame(function, error, inputs) from error
     # The exception does not say which runs have no answer, and the others must not be lost.
     halves = np.array_split(np.arange(batch.size), 2)
-    return np.concatenate([_together(function, batch.take(rows), read, width) for rows in halves])
+    parts = [_together(function, batch.take(rows), read, width, errors) for rows in halves]
+    return np.concatenate(parts)
 
 
 @np.errstate(all="ignore")
-def _one_by_one(function: Callable[..., Any], batch: Batch, read: Reader, width: int) -> np.ndarray:
+def _one_by_one(
+    function: Callable[..., Any], batch: Batch, read: Reader, width: int, errors: list[Exception]
+) -> np.ndarray:
     layout, shapes = batch.layout, batch.shapes
     values = np.empty((batch.size, width * sum(map(math.prod, shapes))))
     for row, args in enumerate(_rows(batch)):
         try:
             values[row] = read(_call(function, layout, args), layout, shapes, ()).ravel()
-        except NO_ANSWER:
+        except NO_ANSWER as error:
             values[row] = np.nan
+            errors.append(error.with_traceback(None))  # its frames may hold much memory
         except Exception as error:
             raise _blame(function, error, batch.inputs(row)) from error
     return values.ravel()
@@ -148,8 +180,10 @@ def _as_array(result: Any, shape: tuple[int, ...]) -> np.ndarray:
         array = np.where(result.mask, np.nan, array)
     if array.shape == shape:
         return array.astype(np.float64, copy=False)
+    if type(result) is Flat and array.size == math.prod(shape):
+        return array.reshape(shape)
     if _is_nan(result):
-        raise SimulationFailed
+        raise SimulationFailed("The output was not finite.")
     raise Unusable(
         f"should return shape {shape}, but returned shape {array.shape}. "
         "Change what it returns, or its signature."
@@ -167,6 +201,8 @@ def _blame(
     where = f"Inputs: {describe(inputs)}"
     if isinstance(error, Unusable):
         return SimulatorError(f"{name_of(function)} {error}\n{where}", inputs)
+    if isinstance(error, SimulatorError):
+        return SimulatorError(f"{name_of(function)}: {error}\n{where}", inputs)
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]
     return SimulatorError(
         f"{name_of(function)} raised {type(error).__name__}: {error}\n{where}\n"

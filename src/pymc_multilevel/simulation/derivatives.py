@@ -8,7 +8,7 @@ Jacobian, of shape (outputs, elements of those arguments).
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,10 +17,13 @@ from ..numerics import differences
 from .batch import Batch
 from .calls import Unusable, read_outputs
 from .ledger import DIGITS
+from .program import Program
 from .signature import Layout
 from .simulator import UNBOUNDED, Simulator
 
 _ATTEMPTS = 4
+#: What is assumed of a program whose inputs are rounded too coarsely to measure it.
+_COARSE_DIGITS = 4
 
 
 class Method(Protocol):
@@ -56,15 +59,24 @@ class Differences:
         central, relative = _scheme(digits, self.central)
         steps = differences.first_steps(x, relative * self.stretch)
         jacobian = np.zeros((batch.offsets.item(-1), len(x)))
+        rounded = _rounding(simulator, batch, wrt)
+        if rounded:
+            shortest, seen = differences.resolution(x, rounded), rounded(x)
+            steps = np.sign(steps) * np.maximum(np.abs(steps), shortest)
         for _ in range(_ATTEMPTS):
             points, rows = differences.stencil(x, steps, limits, central, value is None)
             values = simulator.run_admissible(batch.moved(wrt, points, rows))
             if value is None:
                 value = values[: len(jacobian)]
+            # Slopes are taken over the distances that the simulator saw.
+            at, to, tried = (seen, rounded(points), steps.copy()) if rounded else (x, points, steps)
             if not differences.quotients(
-                x, steps, points, values, batch.offsets, value, jacobian, digits, central
+                at, steps, to, values, batch.offsets, value, jacobian, digits, central
             ):
                 break
+            if rounded:
+                steps = np.sign(steps) * np.maximum(np.abs(steps), shortest)
+                steps[steps == tried] = 0
         assert value is not None
         return value, jacobian
 
@@ -107,6 +119,18 @@ class Supplied:
         return value, jacobian
 
 
+@dataclass(frozen=True)
+class Served:
+    """The derivatives that a UM-Bridge server has."""
+
+    def __call__(
+        self, simulator: Simulator, batch: Batch, wrt: tuple[int, ...], value: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        derivatives: Any = partial(simulator.function.derivatives, wrt)  # type: ignore[attr-defined]
+        derivatives.__name__ = simulator.name
+        return Supplied(derivatives)(simulator, batch, wrt, value)
+
+
 def limits_of(
     simulator: Simulator, layout: Layout, wrt: tuple[int, ...], widths: tuple[int, ...]
 ) -> np.ndarray:
@@ -136,7 +160,18 @@ def measure_digits(simulator: Simulator, batch: Batch, wrt: tuple[int, ...]) -> 
             if digits == differences.FULL_DIGITS or one.gather(wrt).all():
                 simulator.ledger.cells[DIGITS] = digits
             return digits
+        if _rounding(simulator, batch, wrt) and not np.isnan(values).any():
+            simulator.ledger.cells[DIGITS] = _COARSE_DIGITS
+            return _COARSE_DIGITS
     return differences.FULL_DIGITS  # nothing to go by here, so the next point is tried too
+
+
+def _rounding(simulator: Simulator, batch: Batch, wrt: tuple[int, ...]) -> Any:
+    """For a program with number formats, what they make of points of shape (elements, runs)."""
+    if not (isinstance(simulator.function, Program) and (formats := simulator.function.formats)):
+        return None
+    names = np.repeat([batch.layout.names[i] for i in wrt], batch.widths(wrt))
+    return lambda x: np.array([formats.rounded(n, row) for n, row in zip(names, x, strict=True)])
 
 
 def _along_a_line(

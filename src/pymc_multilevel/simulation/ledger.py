@@ -57,6 +57,13 @@ def record(cells: np.ndarray, values: np.ndarray, offsets: np.ndarray) -> int:
 
 
 @numba.njit(cache=True)
+def increase(cells: np.ndarray, runs: int, failures: int) -> None:
+    """Count runs and failures."""
+    add(cells[RUNS:].ctypes.data, runs)
+    add(cells[FAILURES:].ctypes.data, failures)
+
+
+@numba.njit(cache=True)
 def all_within(values: np.ndarray, lower: float, upper: float) -> bool:
     """Whether every element of a vector is finite and within the bounds."""
     within = True

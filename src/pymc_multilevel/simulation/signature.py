@@ -89,6 +89,14 @@ class Parameters:
             raise TypeError(f"The simulator also needs {missing}. Give a value for each.")
 
 
+def named_inputs(names: Iterable[str]) -> inspect.Signature:
+    """The Python signature of a function that takes these inputs, by position or by name."""
+    try:
+        return inspect.Signature([_Kind(name, _Kind.POSITIONAL_OR_KEYWORD) for name in names])
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Inputs need distinct names that Python allows, but: {error}.") from None
+
+
 def parse(signature: str) -> tuple[tuple[Dims, ...], tuple[Dims, ...]]:
     """Split a gufunc signature into the dimensions of its inputs and of its outputs."""
     text = "".join(signature.split())

@@ -1,22 +1,26 @@
 """A user's function together with the rules for running it."""
 
 import logging
-import os
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
+from ..errors import SimulatorError
 from .batch import Batch, Ragged
-from .calls import Reader, describe, evaluate, name_of, read_outputs
-from .ledger import FAILURES, Ledger, all_within, record
+from .calls import Reader, describe, evaluate, first_outputs, name_of, one_at_a_time, read_outputs
+from .ledger import FAILURES, RUNS, Ledger, all_within, increase, record
+from .outcome import Failure
+from .pool import Pool
+from .runner import Runner, Shapes
+from .store import Store
+from .task import Job
 
 _log = logging.getLogger("pymc_multilevel")
 
-# One lock for all simulators, as two of them may share scratch state.
-_one_at_a_time = threading.RLock()
+#: A program that has failed this often, and never worked, is taken to be set up wrongly.
+_HOPELESS = 10
 
 UNBOUNDED = (-np.inf, np.inf)
 
@@ -31,21 +35,30 @@ class Simulator:
         vectorized: bool = False,
         bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
         thread_safe: bool = False,
+        pool: Pool | None = None,
+        store: Store | None = None,
     ) -> None:
         self.function, self.vectorized, self.thread_safe = function, vectorized, thread_safe
         self.name = name_of(function)
         self.bounds = {name: _interval(name, pair) for name, pair in (bounds or {}).items()}
-        self.ledger = Ledger()
+        self.ledger, self.store = Ledger(), store
+        self.runner: Runner | None = None
+        if getattr(function, "runs_elsewhere", False) and vectorized:
+            raise ValueError(f"{function!r} makes one run at a time. Leave `vectorized` out.")
+        if pool or store or getattr(function, "runs_elsewhere", False):
+            self.runner = Runner(function, Job(vectorized, thread_safe), pool, store)
+        self._succeeded = False
+        self._last_complaint: str | None = None
 
     @property
     def plain(self) -> bool:
         """Whether running a batch is no more than calling the function in this process."""
-        return True
+        return self.runner is None
 
     @property
     def guard(self) -> AbstractContextManager[Any]:
         """What to hold while the function runs."""
-        return nullcontext() if self.thread_safe else _one_at_a_time
+        return nullcontext() if self.thread_safe else one_at_a_time
 
     def run(self, batch: Batch) -> np.ndarray:
         """The flat outputs of a batch: NaN for runs that fail or are out of bounds."""
@@ -72,10 +85,34 @@ class Simulator:
         """The flat outputs of a batch whose inputs are known to be admissible."""
         if batch.size == 0:
             return np.empty(0)
-        values = self.call(self.function, batch)
-        if failures := record(self.ledger.cells, values, batch.offsets):
-            self._report(batch, values, failures)
+        if self.runner is not None:
+            values = self.runner.run(self, batch)
+        else:
+            errors: list[Exception] = []
+            with self.guard:
+                values = evaluate(self.function, batch, self.vectorized, errors=errors)
+            if failures := record(self.ledger.cells, values, batch.offsets):
+                row = np.searchsorted(batch.offsets, np.isnan(values).argmax(), side="right") - 1
+                known = len(errors) == failures and (failures == 1 or batch.shapes is not None)
+                self._report(batch, int(row), Failure.of(errors[0]) if known else None, failures)
+        if not self._succeeded:
+            self._require_success(values)
         return values
+
+    def output_shapes(self, one: Batch) -> Shapes | None:
+        """The shapes that the outputs of a run turn out to have, whatever its layout says."""
+        if self.runner is not None:
+            return self.runner.output_shapes(self, one)
+        with self.guard:
+            outputs = first_outputs(self.function, one, self.vectorized)
+        increase(self.ledger.cells, 1, 0)
+        return tuple(output.shape for output in outputs) or None
+
+    def count(self, batch: Batch, runs: int, failures: Mapping[int, Failure]) -> None:
+        """Note runs that have been made, and the failures, by row, of these or of stored ones."""
+        increase(self.ledger.cells, runs, len(failures))
+        if failures:
+            self._report(batch, *next(iter(failures.items())), len(failures))
 
     def call(
         self,
@@ -88,16 +125,29 @@ class Simulator:
         with self.guard:
             return evaluate(function, batch, self.vectorized, read, width)
 
-    def _report(self, batch: Batch, values: np.ndarray, failures: int) -> None:
+    def _report(self, batch: Batch, row: int, failure: Failure | None, failures: int) -> None:
         total = int(self.ledger.cells[FAILURES])
+        if failure is not None and failure.external:
+            self._last_complaint = f"At {describe(batch.inputs(row))}: {failure.reason}"
         if total == failures or len(str(total)) > len(str(total - failures)):
-            row = np.searchsorted(batch.offsets, np.isnan(values).argmax(), side="right") - 1
             _log.warning(
                 "%s has failed in %d runs so far, for instance at %s. Such points have zero "
-                "likelihood; `failures` on the ForwardModel holds the count.",
+                "likelihood; `failures` on the ForwardModel holds the count.%s",
                 self.name,
                 total,
-                describe(batch.inputs(int(row))),
+                describe(batch.inputs(row)),
+                "" if failure is None else f"\n{failure.reason}",
+            )
+
+    def _require_success(self, values: np.ndarray) -> None:
+        runs, failures = self.ledger.cells[[RUNS, FAILURES]]
+        self._succeeded = bool(runs > failures or not np.isnan(values).all())
+        if not self._succeeded and failures >= _HOPELESS and self._last_complaint:
+            if self.store is not None:
+                self.store.retry_failures()
+            raise SimulatorError(
+                f"{self.name} has failed in all {failures} runs. Check its command, its files "
+                f"and what it reads.\n{self._last_complaint}"
             )
 
 
@@ -111,7 +161,3 @@ def _interval(name: str, pair: Any) -> tuple[float, float]:
         f"The bounds of {name!r} are {pair!r}. Give (lower, upper) with lower below upper, "
         "and None for no bound."
     )
-
-
-if hasattr(os, "register_at_fork"):  # another thread may hold the lock at the time of a fork
-    os.register_at_fork(after_in_child=_one_at_a_time._at_fork_reinit)  # type: ignore[attr-defined]
