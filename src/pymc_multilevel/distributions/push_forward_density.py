@@ -16,6 +16,9 @@ from ..numerics.density_rules import Rule
 from .push_forward_inputs import Propagation
 from .push_forward_ops import FreshScores, LogDensity, WithoutGradient
 
+#: The scores at which each input is probed for its slope and for folds.
+_PROBES = np.array([-4.5, -1.5, 1.5, 4.5])
+
 
 def log_density(propagation: Propagation, rule: Rule, value: Any) -> TensorVariable:
     """The log-density of outputs of shape (..., experiments, *support)."""
@@ -45,16 +48,21 @@ def _roots(groups: Propagation, rule: Rule, y: TensorVariable, group: Any) -> Te
     rest, log_weights = rule.design(count - m)
     grid = np.meshgrid(*[roots.nodes(rule.nodes, rule.bounded)] * m, indexing="ij")
     # Each score varies along one axis only, so that quantiles are not worked out twice.
-    order = [*rule.solve, *(i for i in range(count) if i not in rule.solve)]
-    columns = [t.reshape(1, -1, 1) for t in grid] + [z.reshape(-1, 1, 1) for z in rest.T]
-    scores: Sequence[Any] = [columns[order.index(i)] for i in range(count)]
+    others = sorted(set(range(count)) - set(rule.solve), key=lambda i: (i != rule.lead, i))
+    along, across = [t.reshape(1, -1, 1) for t in grid], [z.reshape(-1, 1, 1) for z in rest.T]
+    if rule.steepest or rule.lead is not None:
+        slopes, monotony = _slopes(groups, rule)
+    if rule.lead is not None:  # the average over the lines becomes nearly one-dimensional
+        across = _turn(across, slopes[others], [0])
+    by_score = dict(zip([*rule.solve, *others], [*along, *across], strict=True))
+    scores = [by_score[i] for i in range(count)]
 
     fixed, shapes = {}, pt.zeros((1, 0))
-    if rule.steepest:
-        scores = _turn(scores, _slopes(groups, rule), rule.solve)
+    if rule.steepest:  # a fold on the lines makes the integrand singular, so it is avoided
+        scores = _turn(scores, slopes * monotony**2, rule.solve)
     elif rule.bounded:
         source, params = groups.locate(rule.solve[0])
-        fixed[source.names[0]], shapes = source.family.from_fractions(columns[0], params)
+        fixed[source.names[0]], shapes = source.family.from_fractions(along[0], params)
     size = (len(log_weights), grid[0].size, groups.experiments, m)
     sheets = pt.broadcast_to(_scaled(groups.outputs(scores, **fixed), rule), size)
     sheets = sheets.transpose(2, 0, 1, 3)
@@ -70,18 +78,20 @@ def _roots(groups: Propagation, rule: Rule, y: TensorVariable, group: Any) -> Te
     return logp
 
 
-def _slopes(groups: Propagation, rule: Rule) -> TensorVariable:
-    """The outputs' change over two sds of each score, of shape (scores, groups, m)."""
-    count = len(groups.labels)
-    steps = np.vstack([np.eye(count), -np.eye(count)])
-    outputs = _scaled(groups.outputs([z[:, None] for z in steps.T]), rule)
-    slopes = outputs[:count] - outputs[count:]
-    slopes = pt.broadcast_to(slopes, (count, groups.experiments, groups.m))
+def _slopes(groups: Propagation, rule: Rule) -> tuple[TensorVariable, TensorVariable]:
+    """The outputs' slope in each score, and their net over their total change along it.
+
+    Both have the shape (scores, groups, m).
+    """
+    count, size = len(groups.labels), (groups.experiments, groups.m)
+    steps = np.eye(count)[:, None, :, None] * _PROBES[:, None, None]
+    outputs = pt.broadcast_to(_scaled(groups.outputs(list(steps)), rule), (4, count, *size))
     if groups.noise is not None:
-        noise = 2 * groups.noise_sd * np.eye(groups.m)[:, None]
-        noise = pt.broadcast_to(noise, (groups.m, groups.experiments, groups.m))
-        slopes = pt.concatenate([slopes, noise])
-    return pt.switch(pt.isnan(slopes), 0.0, slopes)
+        noise = groups.noise_sd * (_PROBES[:, None, None, None] * np.eye(groups.m)[:, None])
+        outputs = pt.concatenate([outputs, pt.broadcast_to(noise, (4, groups.m, *size))], axis=1)
+    rises = outputs[1:] - outputs[:-1]
+    rises = pt.switch(pt.isnan(rises), 0.0, rises)
+    return rises[1], rises.sum(axis=0) / (abs(rises).sum(axis=0) + 1e-100)
 
 
 def _turn(scores: Sequence[Any], slopes: TensorVariable, axes: Sequence[int]) -> list[Any]:
@@ -95,13 +105,13 @@ def _turn(scores: Sequence[Any], slopes: TensorVariable, axes: Sequence[int]) ->
         column = slopes[..., j]
         for mirror in mirrors:
             column = column - mirror * (mirror * column).sum(axis=0)
-        column = column * (1 - unit[list(axes[:j])].sum(axis=0)) + 1e-100 * unit[axis]
+        column = column * (1 - unit[list(axes[:j])].sum(axis=0)) + 1e-50 * unit[axis]
         column = column / pt.sqrt((column**2).sum(axis=0))
         pivot = column[axis]
         mirrors.append(
             (column + pt.switch(pivot < 0, -1, 1) * unit[axis]) / pt.sqrt(1 + abs(pivot))
         )
-    z = pt.as_tensor(np.stack(np.broadcast_arrays(*scores), axis=2))
+    z = pt.stack(pt.broadcast_arrays(*map(pt.as_tensor, scores)), axis=2)
     for mirror in reversed(mirrors):
         z = z - mirror * (mirror * z).sum(axis=2, keepdims=True)
     return [z[:, :, i] for i in range(len(scores))]

@@ -130,7 +130,7 @@ def tune(
     )
     outcomes = Chooser(try_rule, scores, outputs[:, usable], request).choose()
     measured = options.points is None or outcomes[0].rule.method == "kde"
-    rule = replace(outcomes[0].rule, error=outcomes[0].error * scale if measured else np.nan)
+    rule = replace(outcomes[0].rule, error=float(outcomes[0].error * scale) if measured else np.nan)
     if outcomes[0].excess(request.tolerance) > 1:
         report = "".join(f"\n  {_account(o, labels, scale, request)}" for o in outcomes)
         message = (

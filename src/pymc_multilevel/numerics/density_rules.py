@@ -25,6 +25,8 @@ class Rule:
     nodes: int = 1
     #: Roots: turn the lines to the direction in which the output changes most.
     steepest: bool = False
+    #: Roots: of the other scores, the one to turn to the steepest direction that remains.
+    lead: int | None = None
     #: Roots: interpolate in a bounded input itself, not in its score.
     bounded: bool = False
 
@@ -47,12 +49,14 @@ class Rule:
 
         The points are spread wider than the normal distribution and weighted back. That reaches
         further into the tails, and flattens the integrand at the faces of the unit cube.
+        With a ``lead``, only the first coordinate, which is the lead's, is spread.
         """
         if variables == 0:
             return np.empty((1, 0)), np.zeros(1)
-        spread = 1 + 0.5 / variables
+        shares = np.full(variables, 1 / variables) if self.lead is None else np.eye(variables)[0]
+        spread = 1 + 0.5 * shares
         scores = normal_sobol(self.points, variables, self.seed)
-        log_weights = -(spread**2 - 1) / 2 * (scores**2).sum(axis=1)
+        log_weights = -(scores**2) @ (spread**2 - 1) / 2
         return spread * scores, log_weights - logsumexp(log_weights)
 
     def finer(self, seed: int) -> "Rule":

@@ -4,6 +4,7 @@ They take a standard normal score in place of a probability, which keeps both ta
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,6 @@ from .windows import interpolate
 
 #: Beyond this score, the probability of the upper tail is lost to rounding.
 LIMIT = 8.0
-_SCORES = np.linspace(-LIMIT, LIMIT, 97)
 _STEP = 1e-7
 
 
@@ -21,6 +21,8 @@ class _Family(NamedTuple):
     #: The quantile on an unbounded scale, where it is close to a line in the score.
     linked: Callable[..., np.ndarray]
     unlink: Callable[[np.ndarray], np.ndarray]
+    #: The length of a table that is good to about five digits.
+    size: int
 
 
 def _beta(z: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -39,9 +41,9 @@ def _student(z: np.ndarray, nu: np.ndarray) -> np.ndarray:
 
 
 _FAMILIES = {
-    "beta": _Family(_beta, special.expit),
-    "gamma": _Family(_gamma, np.exp),
-    "student": _Family(_student, np.sinh),
+    "beta": _Family(_beta, special.expit, 49),
+    "gamma": _Family(_gamma, np.exp, 49),
+    "student": _Family(_student, np.sinh, 97),
 }
 
 
@@ -50,23 +52,32 @@ def quantile(family: str, z: np.ndarray, *shapes: np.ndarray) -> np.ndarray:
     """Quantiles of the standard ``"beta"``, ``"gamma"`` or ``"student"`` distribution.
 
     ``z`` has shape (points, 1 or sets) and each shape parameter (1 or sets,). Each exact quantile
-    takes microseconds, so many points are interpolated in a table.
+    takes microseconds, so they are interpolated in a table.
 
     Examples
     --------
     >>> quantile("gamma", np.zeros((1, 1)), np.ones(1)).round(4)
     array([[0.6931]])
     """
-    linked, unlink = _FAMILIES[family]
-    z = z.clip(-LIMIT, LIMIT)
-    if len(z) > 2 * len(_SCORES):
-        tables = linked(_SCORES[:, None], *shapes).T
-        if np.isfinite(tables).all() and np.isfinite(z).all():
-            positions = (z.T + LIMIT) / (_SCORES[1] - _SCORES[0])
-            sets = range(max(len(tables), len(positions)))
-            pairs = ((tables[i % len(tables)], positions[i % len(positions)]) for i in sets)
-            return unlink(np.column_stack([interpolate(t.copy(), p.copy()) for t, p in pairs]))
+    linked, unlink, size = _FAMILIES[family]
+    z, sets = z.clip(-LIMIT, LIMIT), list(zip(*np.broadcast_arrays(*shapes), strict=True))
+    if (len(sets) == 1 or len(z) > size) and not np.isnan(z).any():
+        tables = [_table(family, *own) for own in sets]
+        if all(table is not None for table in tables):
+            positions = (z.T + LIMIT) * ((size - 1) / 2 / LIMIT)
+            columns = [
+                interpolate(tables[i % len(tables)], positions[i % len(positions)].copy())
+                for i in range(max(len(tables), len(positions)))
+            ]
+            return unlink(np.column_stack(columns))
     return unlink(linked(z, *shapes))
+
+
+@lru_cache(maxsize=256)
+def _table(family: str, *shapes: float) -> np.ndarray | None:
+    linked, _, size = _FAMILIES[family]
+    table = linked(np.linspace(-LIMIT, LIMIT, size), *shapes)
+    return table if np.isfinite(table).all() else None
 
 
 def quantile_slope(family: str, position: int, x: np.ndarray, *arguments: np.ndarray) -> np.ndarray:

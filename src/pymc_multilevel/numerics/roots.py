@@ -17,6 +17,10 @@ from .windows import LAGRANGE, WIDTH, window_start
 
 #: The normal scores that a line spans, on either side of zero.
 REACH = 5.0
+#: A monotone piece of a line is a row of floats: its polynomial's coefficients; its ends, and the
+#: values there, the lower first; the first target it meets and the first beyond it; the node that
+#: the polynomial starts from; the first node and the width of its window; its number of terms.
+_PIECE = WIDTH + 10
 _MARGIN = 1e-10  # simulators are often singular at the very ends of an input's range
 
 
@@ -76,79 +80,50 @@ def _sweep(
     ordered = y[order]
     peak, total = np.full(len(y), -1e300), np.zeros(len(y))
     lines_bar, y_bar, shapes_bar = np.zeros(lines.shape), np.zeros(len(y)), np.zeros(shapes.shape)
-    c, c_bar = np.zeros(WIDTH), np.zeros(WIDTH)
-    room = 2 * len(y)
-    found, roots, slopes = np.empty(room, np.int64), np.empty(room), np.empty(room)
-    bends = np.empty(room)
+    pieces, c_bar = np.empty((2 * size + 4, _PIECE)), np.empty(WIDTH)
+    roots, slopes, bends = np.empty(len(y)), np.empty(len(y)), np.empty(len(y))
 
     for g in range(groups):
         targets, owners = ordered[bounds[g] : bounds[g + 1]], order[bounds[g] : bounds[g + 1]]
         alpha, beta = (shapes[g, 0] - 1, shapes[g, 1] - 1) if bounded else (0.0, 0.0)
         for k in range(count):
-            line, last = lines[g, k], -1
-            while last < size - 1:
-                first, last = _next_stretch(line, last + 1)
-                width = min(last + 1 - first, WIDTH)
-                if width < 2:
-                    continue
-                for cell in range(first - 1, last + 1):
-                    tail = cell == -1 or cell == size - 1
-                    if tail and bounded:
+            for p in range(_monotone_pieces(lines[g, k], targets, overhang, bounded, pieces)):
+                begin, end, origin, start, width, terms = _place(pieces, p)
+                _solve(pieces, p, targets, roots, slopes, bends)
+                for power in range(WIDTH):
+                    c_bar[power] = 0.0
+                for j in range(begin, end):
+                    i, s, slope = owners[j], roots[j], slopes[j]
+                    if not abs(slope) > 0:
                         continue
-                    origin = max(cell, 0)
-                    start = window_start(origin, width, first, last)
-                    table, terms = LAGRANGE[width, origin - start + 1], 2 if tail else width
-                    for power in range(terms):
-                        c[power] = 0.0
-                        for node in range(width):
-                            c[power] += table[power, node] * line[start + node]
-                    if tail:
-                        n = _tail_roots(c, cell == -1, targets, found, roots, slopes, bends)
+                    t = lower + spacing * (origin + s)
+                    if bounded:
+                        left, right = math.log(t), math.log(1 - t)
+                        level = log_weights[k] + alpha * left + beta * right
                     else:
-                        s0 = 1 - overhang if cell < first else 0.0
-                        s1 = overhang if cell == last else 1.0
-                        # Neighbouring cells must agree on the node between them to the last bit.
-                        v0 = _at(c, terms, s0)[0] if cell < first else line[cell]
-                        v1 = _at(c, terms, s1)[0] if cell == last else line[cell + 1]
-                        n = _cell_roots(
-                            c, terms, s0, s1, v0, v1, targets, found, roots, slopes, bends
-                        )
-                    for j in range(n):
-                        i, s, slope = owners[found[j]], roots[j], slopes[j]
-                        if not abs(slope) > 0:
-                            continue
-                        t = lower + spacing * (origin + s)
+                        left = right = 0.0
+                        level = log_weights[k] - 0.5 * (t * t + math.log(2 * math.pi))
+                    stretch = spacing / abs(slope)
+                    if not pulling:
+                        if level > peak[i] + 30:  # the sum is rescaled only when it must be
+                            total[i], peak[i] = total[i] * math.exp(peak[i] - level), level
+                        total[i] += math.exp(level - peak[i]) * stretch
+                    elif logp[i] > -np.inf:
+                        share = cotangent[i] * math.exp(level - logp[i]) * stretch
+                        score = alpha / t - beta / (1 - t) if bounded else -t
+                        shift = share * (score * spacing - bends[j] / slope) / slope
+                        y_bar[i] += shift
                         if bounded:
-                            left, right = math.log(t), math.log(1 - t)
-                            level = log_weights[k] + alpha * left + beta * right
-                        else:
-                            left = right = 0.0
-                            level = log_weights[k] - 0.5 * (t * t + math.log(2 * math.pi))
-                        stretch = spacing / abs(slope)
-                        if not pulling:
-                            if level > peak[i]:
-                                total[i] = total[i] * math.exp(peak[i] - level) + stretch
-                                peak[i] = level
-                            else:
-                                total[i] += math.exp(level - peak[i]) * stretch
-                        elif logp[i] > -np.inf:
-                            share = cotangent[i] * math.exp(level - logp[i]) * stretch
-                            score = alpha / t - beta / (1 - t) if bounded else -t
-                            shift = share * (score * spacing - bends[j] / slope) / slope
-                            y_bar[i] += shift
-                            if bounded:
-                                shapes_bar[g, 0] += share * left
-                                shapes_bar[g, 1] += share * right
-                            monomial, derivative, tilt = 1.0, 0.0, share / slope
-                            for power in range(terms):
-                                c_bar[power] -= shift * monomial + tilt * derivative
-                                derivative = (power + 1) * monomial
-                                monomial *= s
-                    if pulling and n:
-                        for power in range(terms):
-                            for node in range(width):
-                                lines_bar[g, k, start + node] += table[power, node] * c_bar[power]
-                            c_bar[power] = 0.0
+                            shapes_bar[g, 0] += share * left
+                            shapes_bar[g, 1] += share * right
+                        monomial, derivative, tilt = 1.0, 0.0, share / slope
+                        for power in range(WIDTH):
+                            c_bar[power] -= shift * monomial + tilt * derivative
+                            derivative, monomial = (power + 1) * monomial, monomial * s
+                for power in range(terms if pulling else 0):
+                    for node in range(width):
+                        weight = LAGRANGE[width, origin - start + 1, power, node]
+                        lines_bar[g, k, start + node] += weight * c_bar[power]
     return peak + np.log(total), lines_bar, y_bar, shapes_bar
 
 
@@ -179,82 +154,144 @@ def _next_stretch(line: np.ndarray, first: int) -> tuple[int, int]:
     return first, last
 
 
-@numba.njit(cache=True, inline="always", fastmath={"contract"})
-def _at(c: np.ndarray, terms: int, s: float) -> tuple[float, float, float]:
+@numba.njit(cache=True, error_model="numpy", fastmath={"contract", "reassoc"})
+def _monotone_pieces(
+    line: np.ndarray, targets: np.ndarray, overhang: float, bounded: bool, pieces: np.ndarray
+) -> int:
+    """Cut a line at its nodes and folds; list the pieces that meet a target, and count them."""
+    size, n, last = len(line), 0, -1
+    while last < size - 1:
+        first, last = _next_stretch(line, last + 1)
+        width = min(last + 1 - first, WIDTH)
+        for cell in range(first - 1, last + 1 if width > 1 else -1):
+            tail = cell == -1 or cell == size - 1
+            if tail and bounded:
+                continue
+            if first < cell < last - 1:  # most cells are plainly monotone, and many are empty
+                before, v0, v1, after = line[cell - 1], line[cell], line[cell + 1], line[cell + 2]
+                plain = (before < v0 < v1 < after) or (before > v0 > v1 > after)
+                if plain and _rank(targets, v0) == _rank(targets, v1):
+                    continue
+            origin, terms = max(cell, 0), 2 if tail else width
+            start = window_start(origin, width, first, last)
+            for power in range(WIDTH):
+                total = 0.0
+                for node in range(width if power < terms else 0):
+                    total += LAGRANGE[width, origin - start + 1, power, node] * line[start + node]
+                pieces[n, power] = total
+            c = _coefficients(pieces, n)
+            if tail:
+                s0, s1 = 0.0, -np.inf if cell < 0 else np.inf
+                v0, v1 = line[origin], c[1] * s1
+                turn, extreme = s1, v1
+            else:
+                s0, s1 = 1 - overhang if cell < first else 0.0, overhang if cell == last else 1.0
+                (v0, rising, _), (v1, ending, _) = _at(c, s0), _at(c, s1)
+                # Neighbouring cells must agree on the node between them to the last bit.
+                v0, v1 = v0 if cell < first else line[cell], v1 if cell == last else line[cell + 1]
+                turn, extreme, low = s1, v1, s0
+                for _ in range(40 if rising * ending < 0 else 0):
+                    middle = (low + turn) / 2
+                    value, slope, _ = _at(c, middle)
+                    low, turn = (middle, turn) if slope * rising > 0 else (low, middle)
+                    extreme = value
+            for a, b, va, vb in ((s0, turn, v0, extreme), (turn, s1, extreme, v1)):
+                if va > vb:
+                    a, b, va, vb = b, a, vb, va
+                begin, end = (_rank(targets, va), _rank(targets, vb)) if va < vb else (0, 0)
+                if begin < end:
+                    for power in range(WIDTH):
+                        pieces[n, power] = c[power]
+                    place = (
+                        begin + 0.0,
+                        end + 0.0,
+                        origin + 0.0,
+                        start + 0.0,
+                        width + 0.0,
+                        terms + 0.0,
+                    )
+                    for column, entry in enumerate((a, b, va, vb, *place)):
+                        pieces[n, WIDTH + column] = entry
+                    n += 1
+    return n
+
+
+@numba.njit(cache=True, error_model="numpy", fastmath={"contract"})
+def _solve(
+    pieces: np.ndarray,
+    p: int,
+    targets: np.ndarray,
+    roots: np.ndarray,
+    slopes: np.ndarray,
+    bends: np.ndarray,
+) -> None:
+    """The root of each target that a piece meets, and the first two derivatives there."""
+    c, (begin, end, _, _, _, _) = _coefficients(pieces, p), _place(pieces, p)
+    a, b = pieces[p, WIDTH], pieces[p, WIDTH + 1]
+    va, vb = pieces[p, WIDTH + 2], pieces[p, WIDTH + 3]
+    if np.isinf(a - b):
+        for j in range(begin, end):
+            roots[j], slopes[j], bends[j] = (targets[j] - c[0]) / c[1], c[1], 0.0
+        return
+    # The first guess is on the parabola that the inverse has through the ends and the middle.
+    rate, half = (b - a) / (vb - va), _at(c, (a + b) / 2)[0]
+    sag = ((b - a) / 2 - rate * (half - va)) / ((half - va) * (vb - half))
+    sag = sag if abs(sag * (vb - va)) < abs(rate) else 0.0
+    # One unguarded step, in a loop without branches, settles nearly every root.
+    for j in range(begin, end):
+        s = a + (targets[j] - va) * (rate + sag * (vb - targets[j]))
+        value, slope, bend = _at(c, s)
+        roots[j] = s + _halley(value - targets[j], slope, bend)
+    for j in range(begin, end):
+        s, below, above = roots[j], a, b
+        for _ in range(60):
+            if not (s - below) * (above - s) >= 0:
+                s = (below + above) / 2
+            value, slope, bend = _at(c, s)
+            miss = value - targets[j]
+            if abs(miss) <= 1e-6 * abs(slope):
+                s, slope = s - miss / slope, slope - miss / slope * bend
+                break
+            below, above = (s, above) if miss < 0 else (below, s)
+            s += _halley(miss, slope, bend) or np.nan
+        inside = min(max(s, min(a, b)), max(a, b))
+        roots[j], slopes[j], bends[j] = inside, slope if np.isfinite(s) else 0.0, bend
+
+
+@numba.njit(cache=True, inline="always")
+def _halley(miss: float, slope: float, bend: float) -> float:
+    return -miss * slope / (slope * slope - miss * bend / 2)
+
+
+@numba.njit(cache=True, fastmath={"contract"})
+def _at(c: tuple[float, ...], s: float) -> tuple[float, float, float]:
     """A polynomial and its first two derivatives."""
-    value, slope, bend = c[terms - 1], 0.0, 0.0
-    for power in range(terms - 2, -1, -1):
+    value, slope, bend = c[WIDTH - 1], 0.0, 0.0
+    for power in range(WIDTH - 2, -1, -1):
         bend = bend * s + slope
         slope = slope * s + value
         value = value * s + c[power]
     return value, slope, 2 * bend
 
 
-@numba.njit(cache=True, error_model="numpy")
-def _tail_roots(
-    c: np.ndarray,
-    left: bool,
-    targets: np.ndarray,
-    found: np.ndarray,
-    roots: np.ndarray,
-    slopes: np.ndarray,
-    bends: np.ndarray,
-) -> int:
-    """The roots on the straight continuation of a line; returns how many there are."""
-    cut = np.searchsorted(targets, c[0])
-    start, stop = (0, cut) if (c[1] > 0) == left else (cut, len(targets))
-    for j in range(stop - start):
-        found[j], slopes[j], bends[j] = start + j, c[1], 0.0
-        roots[j] = (targets[start + j] - c[0]) / c[1]
-    return stop - start
+@numba.njit(cache=True, inline="always")
+def _coefficients(pieces: np.ndarray, p: int) -> tuple[float, ...]:
+    """As a tuple, which stays in registers."""
+    c = pieces[p]
+    return c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7]
 
 
-@numba.njit(cache=True, error_model="numpy", fastmath={"contract"})
-def _cell_roots(
-    c: np.ndarray,
-    terms: int,
-    s0: float,
-    s1: float,
-    v0: float,
-    v1: float,
-    targets: np.ndarray,
-    found: np.ndarray,
-    roots: np.ndarray,
-    slopes: np.ndarray,
-    bends: np.ndarray,
-) -> int:
-    """The roots within one cell, which is split at a fold; returns how many there are."""
-    turn, extreme, rising = s1, v1, _at(c, terms, s0)[1]
-    if rising * _at(c, terms, s1)[1] < 0:
-        low = s0
-        for _ in range(40):
-            middle = (low + turn) / 2
-            low, turn = (middle, turn) if _at(c, terms, middle)[1] * rising > 0 else (low, middle)
-        extreme = _at(c, terms, turn)[0]
-    n = 0
-    for a, b, va, vb in ((s0, turn, v0, extreme), (turn, s1, extreme, v1)):
-        if va == vb:
-            continue
-        if va > vb:
-            a, b, va, vb = b, a, vb, va
-        # The first guess is on the parabola that the inverse has through the ends and the middle.
-        rate, half = (b - a) / (vb - va), _at(c, terms, (a + b) / 2)[0]
-        sag = ((b - a) / 2 - rate * (half - va)) / ((half - va) * (vb - half))
-        sag = sag if abs(sag * (vb - va)) < abs(rate) else 0.0
-        index = np.searchsorted(targets, va)
-        while index < len(targets) and targets[index] < vb:
-            target, below, above = targets[index], a, b
-            s = a + (target - va) * (rate + sag * (vb - target))
-            for _ in range(60):  # Halley's method, within a shrinking bracket
-                value, slope, bend = _at(c, terms, s)
-                miss = value - target
-                step = -miss * slope / (slope * slope - miss * bend / 2)
-                if abs(step) < 1e-5 and abs(miss) <= 1e-5 * abs(slope):
-                    s, slope = s + step, slope + step * bend
-                    break
-                below, above = (s, above) if miss < 0 else (below, s)
-                inside = (s + step - below) * (above - s - step) > 0
-                s = s + step if inside else (below + above) / 2
-            found[n], roots[n], slopes[n], bends[n] = index, s, slope, bend
-            n, index = n + 1, index + 1
-    return n
+@numba.njit(cache=True, inline="always")
+def _place(pieces: np.ndarray, p: int) -> tuple[int, ...]:
+    x = pieces[p, WIDTH + 4 :]
+    return int(x[0]), int(x[1]), int(x[2]), int(x[3]), int(x[4]), int(x[5])
+
+
+@numba.njit(cache=True, inline="always")
+def _rank(targets: np.ndarray, value: float) -> int:
+    """How many targets lie below a value; `np.searchsorted` is slowed by its care for NaN."""
+    low, length = 0, len(targets)
+    while length > 1:
+        half = length // 2
+        low, length = low + half * (targets[low + half - 1] < value), length - half
+    return low + (length > 0 and targets[low] < value)

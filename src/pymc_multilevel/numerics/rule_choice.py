@@ -131,6 +131,10 @@ class Chooser:
     def _variants(self, rule: Rule) -> list[Rule]:
         bounded = self.m == 1 and not rule.steepest and rule.solve[0] in self.request.bounded
         ways = itertools.product([True, False] if bounded else [False], self.logs)
+        others = [i for i in range(self.variables) if i not in rule.solve]
+        if self.m == 1 and len(others) > 1:
+            strength = np.abs(self.slopes).sum(axis=0)[:, 0]
+            rule = replace(rule, lead=max(others, key=strength.__getitem__))
         return [replace(rule, bounded=bounded, log=log) for bounded, log in ways]
 
     def _screen(self, rule: Rule) -> np.ndarray:
@@ -148,7 +152,7 @@ class Chooser:
         most = budget // 16 if request.points is None else MOST_RUNS // 16
         # Failures start somewhere between two nodes, which is an error that few lines can hide.
         fewest = 64 if self.failures and self.m == 1 else 4
-        found = self._nodes(replace(rule, points=8), rows, fewest, most, aim)
+        found = self._nodes(replace(rule, points=4), rows, fewest, most, aim)
         rule, size = found.rule, found.rule.nodes**self.m
         if request.points:
             return Outcome(replace(rule, points=request.points), found.error, 0.0)
@@ -173,7 +177,7 @@ class Chooser:
             if outcomes and nodes**self.m > most:
                 break
             runs = nodes**self.m * rule.points
-            goal = 0.7 * tolerance if runs >= _CHEAP_RUNS else tolerance / 4 if runs >= 128 else aim
+            goal = 0.7 * tolerance if runs >= _CHEAP_RUNS else tolerance / 4 if runs >= 64 else aim
             for variant in self._variants(rule):
                 coarse, fine = (self._logp(replace(variant, nodes=n), rows) for n in (nodes, more))
                 error = float(_rms(_gap(coarse[0], fine[0], missed)))

@@ -1,0 +1,81 @@
+"""Evaluating parts of a model at some of its posterior draws."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pytensor.graph.replace import clone_replace
+from pytensor.tensor import TensorVariable
+
+from .._compat import Draws, group
+from ..distributions.push_forward import logp_under
+from ..distributions.push_forward_inputs import UNCOMPILED
+from ..numerics.density_rules import Rule
+
+
+class Sample:
+    """Up to ``count`` draws of a model's free variables, spread evenly over chains and draws."""
+
+    def __init__(self, idata: Draws, model: pm.Model, count: int) -> None:
+        if count < 8:
+            raise ValueError(f"`draws` is {count}. Give at least 8.")
+        self.model, posterior = model, posterior_of(idata, model)
+        total = posterior.sizes["chain"] * posterior.sizes["draw"]
+        picks = np.linspace(0, total - 1, min(count, total)).round().astype(int)
+        chain, draw = np.divmod(picks, posterior.sizes["draw"])
+        #: For each free variable, an array of shape (draws, *shape).
+        self.values = {
+            rv.name: posterior[rv.name].transpose("chain", "draw", ...).to_numpy()[chain, draw]
+            for rv in model.free_RVs
+        }
+        self.size = len(picks)
+
+    @np.errstate(all="ignore")
+    def evaluate(self, graphs: Sequence[TensorVariable], draws: Any = None) -> list[list[Any]]:
+        """The values of graphs of the model's variables, at each of the draws or the chosen ones."""
+        model = self.model
+        inputs = [rv.type() for rv in model.free_RVs]
+        known = dict(zip(model.free_RVs, inputs, strict=True))
+        known |= {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
+        outputs = clone_replace(list(graphs), known, rebuild_strict=False)
+        function = pm.compile(inputs, outputs, mode=UNCOMPILED, on_unused_input="ignore")
+        return [
+            function(
+                *[
+                    np.asarray(v[i], x.dtype)
+                    for v, x in zip(self.values.values(), inputs, strict=True)
+                ]
+            )
+            for i in (range(self.size) if draws is None else draws)
+        ]
+
+    def log_likelihoods(self, rv: TensorVariable, rules: Sequence[Rule]) -> np.ndarray:
+        """The summed log-density of a `PushForward` variable, of shape (draws, rules)."""
+        return np.array(self.evaluate([logp_under(rv, rv, rule).sum() for rule in rules]))
+
+    def scalars(self) -> dict[str, np.ndarray]:
+        """The draws of each element of each variable, under names such as ``x[3]``."""
+        return {
+            f"{name}{list(index) or ''}": values[:, *index].astype(float)
+            for name, values in self.values.items()
+            for index in np.ndindex(values.shape[1:])
+        }
+
+
+def posterior_of(idata: Draws, model: pm.Model) -> Any:
+    """The posterior group, which must hold the model's free variables."""
+    if not hasattr(idata, "groups") or "posterior" not in idata:
+        raise TypeError("The first argument must hold a posterior, as pm.sample's result does.")
+    posterior = group(idata)
+    if missing := [rv.name for rv in model.free_RVs if rv.name not in posterior]:
+        raise ValueError(
+            f"The posterior lacks the model's variables {missing}. Pass the model that was "
+            "sampled, and keep all its free variables in `var_names`."
+        )
+    return posterior
+
+
+def spread(differences: np.ndarray) -> float:
+    """The sd of differences of log-likelihoods; infinite if either of two was zero somewhere."""
+    return float(np.std(differences, ddof=1)) if np.isfinite(differences).all() else np.inf
