@@ -1,0 +1,304 @@
+"""A PyMC model as a density on unbounded vectors, evaluated in batches."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pymc.logprob.transforms import CircularTransform, IntervalTransform, LogOddsTransform
+from pytensor.compile import SharedVariable
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.random.type import RandomType
+from scipy import special
+
+from ..distributions.push_forward_ops import FreshScores
+from ..forward.graph import simulator_calls
+from ..numerics.frames import log_normal
+from ..simulation.ledger import RUNS
+from .batched import NUMPY, Batched
+
+#: A batch holds about this many numbers per intermediate result.
+_ELEMENTS = 2**20
+
+
+class Target:
+    """The unnormalised posterior of a model, with its data as they are now.
+
+    The coordinates are PyMC's unconstrained ones, but for variables between two bounds. Those
+    take the probit in place of the logit: a uniform prior is then exactly normal, and no
+    posterior has the logit's exponential tails.
+    """
+
+    def __init__(self, model: pm.Model | None, method: str, limit: int, instead: str = "") -> None:
+        self.model = model = pm.modelcontext(model)
+        _refuse_unsuitable(model, method)
+        start = model.initial_point(random_seed=0)
+        self._shapes = [start[value.name].shape for value in model.value_vars]
+        self.sizes = [math.prod(shape) for shape in self._shapes]
+        self.size = sum(self.sizes)
+        if self.size > limit:
+            raise ValueError(
+                f"The model has {self.size:,} unknowns, and {method} takes at most {limit:,}. Use "
+                f"{instead}pm.sample or pmm.sample_emulated, and pmm.fit_bridge for the evidence."
+            )
+        self.bounded = np.repeat([_has_two_bounds(model, rv) for rv in model.free_RVs], self.sizes)
+        self.start = self._from_pymc(np.hstack([start[v.name].ravel() for v in model.value_vars]))
+        self._point = pt.tensor("point", shape=(self.size,), dtype="float64")
+        named = model.free_RVs + model.deterministics
+        self._logp, self._log_prior, *values = _rewire(
+            [model.logp(), model.varlogp, *model.replace_rvs_by_values(named)],
+            model.value_vars,
+            self._shapes,
+            self._point,
+        )
+        _refuse_random(self._logp, method)
+        self._named = {rv.name: value for rv, value in zip(named, values, strict=True)}
+        self.free = tuple(rv.name for rv in model.free_RVs)
+        self.observed = {
+            rv.name: np.array(model.rvs_to_values[rv].eval(mode=NUMPY)) for rv in model.observed_RVs
+        }
+        self.constants = {x.name: np.array(x.eval(mode=NUMPY)) for x in model.data_vars}
+        self._coords = {dim: labels for dim, labels in model.coords.items() if labels is not None}
+        elements = self.size + sum(data.size for data in self.observed.values())
+        self._rows = int(np.clip(_ELEMENTS // elements, 1, 1024))
+        self._density = Batched(self._point, [self._logp], self._rows)
+        self._functions: dict[tuple[str, ...], Batched] = {}
+        calls = simulator_calls([self._logp, *values])
+        self._ledgers = {call.op.evaluator.simulator.ledger for call in calls}
+        self._earlier_runs = 0
+        self._earlier_runs = self.runs
+        #: Likelihood evaluations so far; a gradient counts as the differences it stands for.
+        self.evaluations = 0
+
+    @property
+    def runs(self) -> int:
+        """The simulator runs made since the target was set up."""
+        return sum(int(ledger.cells[RUNS]) for ledger in self._ledgers) - self._earlier_runs
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        """The log of prior times likelihood at points (n, size); -inf where it has no value."""
+        self.evaluations += len(points)
+        return self._in_own_coordinates(self._density, points)
+
+    def log_prior(self, points: np.ndarray) -> np.ndarray:
+        return self._in_own_coordinates(self._prior, points)
+
+    @np.errstate(all="ignore")
+    def slopes(self, points: np.ndarray, prior: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The log-density, or the log-prior, with its gradient (n, size)."""
+        function = self._prior_slopes if prior else self._slopes
+        if function is None:
+            values, gradients = self._differences(points, prior)
+        else:
+            self.evaluations += 0 if prior else len(points) * (1 + self.size)
+            inner, log_stretch = self._to_pymc(points)
+            values, gradients = function(inner)
+            values, stretch = values + log_stretch.sum(axis=1), np.exp(log_stretch)
+            bend = np.where(self.bounded, np.tanh(inner / 2) * stretch - points, 0.0)
+            gradients = gradients * stretch + bend
+        usable = np.isfinite(values) & np.isfinite(gradients).all(axis=1)
+        return np.where(usable, values, -np.inf), np.where(usable[:, None], gradients, 0.0)
+
+    def values(self, points: np.ndarray, names: Sequence[str] = ()) -> dict[str, np.ndarray]:
+        """Named variables (n, ...) in their own units; by default the free ones."""
+        names = tuple(names) or self.free
+        if unknown := [name for name in names if name not in self._named]:
+            raise ValueError(f"The model has no variable {unknown[0]!r}, only {list(self._named)}.")
+        if names not in self._functions:
+            outputs = [self._named[name] for name in names]
+            rows = self._rows * (1 if simulator_calls(outputs) else 8)
+            self._functions[names] = Batched(self._point, outputs, rows)
+        return dict(zip(names, self._functions[names](self._to_pymc(points)[0]), strict=True))
+
+    def flat_values(self, points: np.ndarray) -> np.ndarray:
+        """The elements (n, elements) of the free variables, in their own units."""
+        return flatten(self.values(points))
+
+    def locate(self, values: np.ndarray) -> np.ndarray:
+        """The points at which the free variables have these elements."""
+        return self._from_pymc(self._inverse(values)[0])
+
+    def coordinates(self, labels: Sequence[str], probes: np.ndarray) -> list[int]:
+        """For each labelled element, the one coordinate that it depends on at some points."""
+        if not labels or len(set(labels)) < len(labels) or not set(labels) <= set(self.labels):
+            raise ValueError(f"Expected distinct labels out of {self.labels}, not {list(labels)}.")
+        moved = probes[:, None] + np.eye(self.size)
+        values = self.flat_values(moved.reshape(-1, self.size)).reshape(*moved.shape[:2], -1)
+        changes = (values != self.flat_values(probes)[:, None]).any(axis=0)
+        found = [np.flatnonzero(changes[:, self.labels.index(label)]) for label in labels]
+        for label, moving in zip(labels, found, strict=True):
+            if len(moving) != 1 or changes[moving[0]].sum() != 1:
+                raise ValueError(
+                    f"A constraint ties {label} to other unknowns, so its density has no closed "
+                    "form. Use the draws of fit.sample()."
+                )
+        return [int(moving[0]) for moving in found]
+
+    def draw_prior(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Joint draws from the prior, or scatter around the start if it cannot be drawn from."""
+        try:
+            draws = pm.draw(self.model.free_RVs, count, random_seed=rng, mode=NUMPY)
+        except NotImplementedError:
+            return self.start + rng.normal(size=(count, self.size))
+        points = self.locate(flatten(dict(zip(self.free, draws, strict=True))))
+        return np.where(np.isfinite(points), points, self.start)
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the variables that cost no simulator run."""
+        names = [name for name, value in self._named.items() if not simulator_calls([value])]
+        names = list(dict.fromkeys([*self.free, *names]))
+        return {name: x.shape[1:] for name, x in self.values(self.start[None], names).items()}
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """A name such as ``"k[0]"`` for each element of the free variables."""
+        labels = []
+        for name in self.free:
+            shape = self.shapes[name]
+            axes = [ticks for _, ticks in self.axes(name, shape)]
+            keys = (", ".join(map(str, key)) for key in itertools.product(*axes))
+            labels += [f"{name}[{key}]" if shape else name for key in keys]
+        return labels
+
+    def axes(self, name: str, shape: tuple[int, ...]) -> list[tuple[str, list[Any]]]:
+        """The name and the labels of each dimension of a variable."""
+        named = self.model.named_vars_to_dims.get(name) or (None,) * len(shape)
+        dims = [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(named)]
+        return [(d, list(self._coords.get(d, range(n)))) for d, n in zip(dims, shape, strict=True)]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._named)
+
+    @property
+    def prior_is_simulated(self) -> bool:
+        return bool(simulator_calls([self._log_prior]))
+
+    @cached_property
+    def _prior(self) -> Batched:
+        return Batched(self._point, [self._log_prior], self._rows)
+
+    @cached_property
+    def _slopes(self) -> Batched | None:
+        return self._with_gradient(self._logp)
+
+    @cached_property
+    def _prior_slopes(self) -> Batched | None:
+        return self._with_gradient(self._log_prior)
+
+    def _with_gradient(self, logp: TensorVariable) -> Batched | None:
+        try:
+            gradient = pytensor.grad(logp, self._point)
+        except (NotImplementedError, NullTypeGradError):
+            return None
+        return Batched(self._point, [logp, gradient], self._rows)
+
+    def _differences(self, points: np.ndarray, prior: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Central differences, for a graph with an Op that has no gradient."""
+        steps = 1e-6 * np.maximum(np.abs(points), np.where(self.start, np.abs(self.start), 1.0))
+        unit = np.eye(self.size)
+        stencil = points[:, None] + np.vstack([0 * unit[0], unit, -unit]) * steps[:, None]
+        function = self.log_prior if prior else self.log_density
+        values = function(stencil.reshape(-1, self.size)).reshape(len(points), -1)
+        ahead, behind = np.split(values[:, 1:], 2, axis=1)
+        return values[:, 0], (ahead - behind) / (2 * steps)
+
+    @cached_property
+    def _inverse(self) -> Batched:
+        rvs = self.model.free_RVs
+        forward = [
+            rv if transform is None else transform.forward(rv, *rv.owner.inputs)
+            for rv, transform in zip(rvs, map(self.model.rvs_to_transforms.get, rvs), strict=True)
+        ]
+        elements = pt.tensor("elements", shape=(len(self.labels),), dtype="float64")
+        point = pt.concatenate([value.ravel() for value in forward])
+        shapes = [self.shapes[name] for name in self.free]
+        return Batched(elements, _rewire([point], rvs, shapes, elements), self._rows)
+
+    @np.errstate(invalid="ignore")
+    def _in_own_coordinates(self, function: Batched, points: np.ndarray) -> np.ndarray:
+        inner, log_stretch = self._to_pymc(points)
+        values = function(inner)[0] + log_stretch.sum(axis=1)
+        return np.where(np.isfinite(values), values, -np.inf)
+
+    def _to_pymc(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """PyMC's coordinates, and the logarithm of their derivatives."""
+        inner, log_stretch = np.array(points, float), np.zeros(points.shape)
+        z = points[:, self.bounded]
+        below, above = special.log_ndtr(z), special.log_ndtr(-z)
+        inner[:, self.bounded] = below - above
+        log_stretch[:, self.bounded] = log_normal(z[..., None]) - below - above
+        return inner, log_stretch
+
+    def _from_pymc(self, inner: np.ndarray) -> np.ndarray:
+        probit = -np.sign(inner) * special.ndtri_exp(special.log_expit(-np.abs(inner)))
+        return np.where(self.bounded, probit, inner)
+
+
+def flatten(values: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Variables (n, ...) side by side, as (n, elements)."""
+    return np.hstack([np.reshape(x, (len(x), -1)) for x in values.values()], dtype=float)
+
+
+def _rewire(
+    outputs: list[TensorVariable],
+    inputs: Sequence[TensorVariable],
+    shapes: Sequence[tuple[int, ...]],
+    vector: TensorVariable,
+) -> list[TensorVariable]:
+    """Take the inputs from one vector, and freeze the data against a later ``pm.set_data``."""
+    edges = np.cumsum([0, *map(math.prod, shapes)]).tolist()
+    new: dict[Any, Any] = {
+        old: vector[start:stop].reshape(shape).astype(old.dtype)
+        for old, shape, start, stop in zip(inputs, shapes, edges, edges[1:], strict=False)
+    }
+    for x in graph_inputs(outputs, blockers=inputs):
+        if isinstance(x, SharedVariable) and isinstance(x, TensorVariable):
+            new[x] = pt.constant(x.get_value(), dtype=x.dtype)
+    return clone_replace(outputs, new)
+
+
+def _has_two_bounds(model: pm.Model, rv: TensorVariable) -> bool:
+    transform = model.rvs_to_transforms[rv]
+    if isinstance(transform, IntervalTransform):
+        return all(bound is not None for bound in transform.args_fn(*rv.owner.inputs))
+    return isinstance(transform, LogOddsTransform)
+
+
+def _refuse_unsuitable(model: pm.Model, method: str) -> None:
+    if not model.free_RVs:
+        raise ValueError("The model has no unknowns. Its evidence is its likelihood, model.logp().")
+    for rv in model.free_RVs:
+        if not rv.dtype.startswith("float"):
+            raise ValueError(
+                f"{rv.name} is discrete, and {method} needs continuous unknowns. Use pm.sample, "
+                "or pm.sample_smc for the evidence; or sum it out, as pm.Mixture does."
+            )
+        if isinstance(rv.owner.op, pm.Flat | pm.HalfFlat | pm.ICAR):
+            raise ValueError(
+                f"{rv.name} has an improper prior, so the model has no evidence. Give it a proper "
+                "prior, or use pm.sample."
+            )
+        if isinstance(model.rvs_to_transforms[rv], CircularTransform):
+            raise ValueError(
+                f"{rv.name} is an angle, and {method} cannot integrate around a circle. Use "
+                "pm.sample, or pm.sample_smc for the evidence."
+            )
+
+
+def _refuse_random(logp: TensorVariable, method: str) -> None:
+    for x in ancestors([logp]):
+        if isinstance(x.type, RandomType) or (x.owner and isinstance(x.owner.op, FreshScores)):
+            raise ValueError(
+                f"The likelihood is random (pm.Simulator, pm.Minibatch or fresh=True), and {method} "
+                "needs the same value each time. Use pm.sample_smc."
+            )
