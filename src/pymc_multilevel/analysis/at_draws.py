@@ -33,7 +33,7 @@ class Sample:
 
     @np.errstate(all="ignore")
     def evaluate(self, graphs: Sequence[TensorVariable], draws: Any = None) -> list[list[Any]]:
-        """The values of graphs of the model's variables, at each of the draws or the chosen ones."""
+        """The values of graphs of the model's variables, at all the draws or the chosen ones."""
         model = self.model
         inputs = [rv.type() for rv in model.free_RVs]
         known = dict(zip(model.free_RVs, inputs, strict=True))

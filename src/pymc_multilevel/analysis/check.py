@@ -142,15 +142,14 @@ def _judge(
     return Finding(topic, float(value), status, f"{text}." if status == OK else f"{text}. {advice}")
 
 
-@np.errstate(all="ignore")
 def _convergence(idata: Draws, model: pm.Model) -> Iterator[Finding]:
     posterior = posterior_of(idata, model)[[rv.name for rv in model.free_RVs]]
-    sizes = az.ess(posterior)
+    sizes = np.errstate(all="ignore")(az.ess)(posterior)
     if posterior.sizes["chain"] == 1:  # its halves stand in for two chains
         half = posterior.sizes["draw"] // 2
         posterior = posterior.isel(chain=0, drop=True).head(draw=2 * half).drop_vars("draw")
         posterior = posterior.coarsen(draw=half).construct(draw=("chain", "draw"))
-    rhat, name = _worst(az.rhat(posterior), 1)
+    rhat, name = _worst(np.errstate(all="ignore")(az.rhat)(posterior), 1)
     advice = "The chains disagree: draw more, or use pm.sample_smc if there are several modes."
     yield _judge("R-hat", rhat, (1.01, 1.05), f"At most {rhat:.3f}, for {name}", advice)
     ess, name = _worst(sizes, -1)
@@ -208,7 +207,7 @@ def _gradient(simulator: Any, calls: Sequence[Apply], sample: Sample) -> Iterato
             medians[name],
             (0.01, 0.1),
             f"Relative error at most {medians[name]:.1g}, for {name}",
-            "This slows NUTS and misleads optimisers. Check the Jacobian function, or set `digits`.",
+            "This slows NUTS and misleads optimisers. Check the Jacobian, or set `digits`.",
         )
 
 

@@ -18,6 +18,8 @@ from pytensor.tensor.random.utils import normalize_size_param
 
 from ..forward.model import ForwardModel, as_forward
 from ..numerics.density_rules import Rule
+from .noise import Noise
+from .priors import is_prior, register
 from .push_forward_density import log_density
 from .push_forward_inputs import UNCOMPILED, Propagation, sort_inputs
 from .push_forward_tuning import Options, tune
@@ -112,8 +114,9 @@ class PushForward(pm.distributions.Continuous):
         conditioned on. Parameters and conditions have one value, or one per experiment.
     observed : array_like, optional
         Of shape (experiments,) or (experiments, m).
-    noise : float, array or tensor, optional
-        The sd of normal measurement error; it broadcasts against ``observed``.
+    noise : float, array, tensor, prior or Noise, optional
+        The sd of independent normal measurement error; it broadcasts against ``observed``.
+        A prior becomes the variable ``<name>_sigma``.
     method : {"auto", "roots", "kde"}
         ``"roots"`` solves the simulator for the observation and has no bandwidth; ``"kde"``
         smooths simulated outputs. ``"auto"`` goes by measured error.
@@ -176,7 +179,8 @@ class PushForward(pm.distributions.Continuous):
     ) -> TensorVariable:
         """The same distribution without a name, for ``pm.draw`` and ``pm.logp``."""
         name, data = _for
-        propagation = sort_inputs(_shaped(as_forward(forward), inputs, data), inputs, noise)
+        forward = _shaped(as_forward(forward), inputs, data)
+        propagation = sort_inputs(forward, inputs, _noise_sd(name, noise))
         options = Options(method, solve_for, points, bandwidth, fresh, tolerance)
         model = pm.Model.get_context(error_if_none=False)
         likelihood = Likelihood(name, propagation, options.checked(propagation), model)
@@ -210,6 +214,17 @@ def _as_data(name: str, observed: Any) -> np.ndarray:
             "experiment, with its conditions; it says nothing about the unknowns."
         )
     return data
+
+
+def _noise_sd(name: str, noise: Any) -> Any:
+    if isinstance(noise, Noise):
+        if set(noise.parameters) != {"sigma"} or noise.log or noise.discrepancy is not None:
+            raise ValueError(
+                "PushForward integrates out independent normal noise only: give just `sigma`. For "
+                "any other kind, make the error an input of the simulator, given as a `.dist()`."
+            )
+        noise = noise.parameters["sigma"]
+    return register(f"{name}_sigma", noise) if is_prior(noise) else noise
 
 
 def _shaped(forward: Any, inputs: Mapping[Any, Any], data: np.ndarray | None) -> Any:

@@ -1,6 +1,7 @@
 """The first runs of a `PushForward`: where the data put the parameters, and what has no density."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from pymc.logprob.utils import ParameterValueError
 from pytensor.graph.traversal import ancestors
 from scipy.optimize import differential_evolution
 
+from ..errors import SimulatorError
 from ..numerics.designs import normal_sobol
 from ..numerics.quantiles import LIMIT
 from .push_forward_inputs import UNCOMPILED, Propagation
@@ -136,20 +138,27 @@ class Pilot:
         """None if output j of experiment i can pass the target, or else its furthest value."""
         cut, row = self.population.shape[1], np.array([i if self.experiments > 1 else 0])
         scores = 2 * normal_sobol(2 * _POPULATION, self._scores, 0)
-        start = np.hstack([np.resize(self.population, (len(scores), cut)), scores])
 
         def cost(vectors: np.ndarray) -> np.ndarray:
             outputs = self._run(vectors[:, :cut], row, vectors[None, :, cut:])[0]
             return np.nan_to_num(-sign * outputs[0, :, 0, j], nan=np.inf)
 
-        limits = [*_limits(self.population), *[(-LIMIT, LIMIT)] * self._scores]
-        least = _evolve(cost, start, limits, lambda costs: costs.min() < -sign * target, 60)
+        def search(population: np.ndarray) -> float:
+            start = np.hstack([np.resize(population, (len(scores), cut)), scores])
+            limits = [*_limits(population), *[(-LIMIT, LIMIT)] * self._scores]
+            return _evolve(cost, start, limits, lambda costs: costs.min() < -sign * target, 50)
+
+        least, centre = search(self.population), self.population.mean(axis=0)
+        if least >= -sign * target and cut:
+            # A prior can be off by orders of magnitude, where a simulator may well overflow.
+            with suppress(SimulatorError):
+                least = min(least, search(centre + 1e3 * (self.population - centre)))
         return None if least < -sign * target else -sign * least
 
     def _run(
         self, vectors: np.ndarray, rows: np.ndarray, scores: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Outputs (points, vectors, rows, m) at scores (points, vectors or 1, d), and log-priors."""
+        """Outputs (points, vectors, rows, m) at scores (points, vectors or 1, d); log-priors."""
         bound = [self.bind(vector) for vector in vectors]
         valid = np.array([entry is not None for entry in bound])
         outputs = np.full((len(scores), len(vectors), len(rows), self.propagation.m), np.nan)
@@ -237,7 +246,7 @@ def _prior_points(model: pm.Model, variables: Sequence[Any]) -> list[list[np.nda
 
 def _limits(population: np.ndarray) -> list[tuple[float, float]]:
     low, high = population.min(axis=0), population.max(axis=0)
-    return list(zip(low - 5 * (high - low), high + 5 * (high - low), strict=True))
+    return list(zip(low - 10 * (high - low), high + 10 * (high - low), strict=True))
 
 
 def _evolve(

@@ -91,7 +91,7 @@ class Options:
 def tune(
     name: str, propagation: Propagation, options: Options, data: Any, model: pm.Model | None
 ) -> Rule:
-    """Check that the data (experiments, m), if there are any, have a density, and choose its rule."""
+    """Check that the data (experiments, m), if any, have a density, and choose its rule."""
     pilot = Pilot(name, propagation, model)
     if data is not None and pilot.experiments not in (1, len(data)):
         raise ValueError(

@@ -150,17 +150,17 @@ class Chooser:
             fewest = 8 if self.m > 1 else 512 if self.failures else 16
             return self._nodes(rule, self.rows, fewest, budget, aim / 25)
         most = budget // 16 if request.points is None else MOST_RUNS // 16
-        # Failures start somewhere between two nodes, which is an error that few lines can hide.
-        fewest = 64 if self.failures and self.m == 1 else 4
-        found = self._nodes(replace(rule, points=4), rows, fewest, most, aim)
+        found = self._nodes(replace(rule, points=4), rows, 4, most, aim)
         rule, size = found.rule, found.rule.nodes**self.m
         if request.points:
             return Outcome(replace(rule, points=request.points), found.error, 0.0)
+        # Where runs start to fail the integrand has a step, on which small rules agree by luck.
+        fewest = 256 if self.failures else 32
         points, error, cheap = 16, screened, _power_below(_CHEAP_RUNS / size)
         while True:
             goal, ceiling = (aim, cheap) if points < cheap else (4 * aim, budget / size)
             wanted = points * np.clip(error / goal, 2, 4 if points >= cheap else np.inf)
-            points = max(min(2 * _power_below(wanted * 0.99), _power_below(ceiling)), 32)
+            points = max(min(2 * _power_below(wanted * 0.99), _power_below(ceiling)), fewest)
             errors, logp = self._halves(replace(rule, points=points), rows)
             error = float(np.hypot(_rms(errors), found.error))
             outcome = Outcome(replace(rule, points=points), error, _roughness(logp))
