@@ -6,13 +6,13 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pymc_multilevel as pmm
 from pymc_multilevel.simulation.deck import Formats
+from simulation.family import have_ended
 from support import value_and_gradient
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the programs are POSIX tools")
@@ -26,19 +26,6 @@ def echo(template, **options):
     """A program that prints its input file."""
     options = {"read": printed, "templates": {"in.txt": template}} | options
     return pmm.Program(["cat", "in.txt"], **options)
-
-
-def have_ended(pids):
-    def alive(pid):
-        try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + 20
-    while any(map(alive, pids)) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return not any(map(alive, pids))
 
 
 @settings(derandomize=True, deadline=None)
@@ -179,7 +166,7 @@ def test_a_program_ends_with_the_job(tmp_path, ending):
         "import signal, sys, pymc_multilevel as pmm\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "script = 'sleep 99 & echo $! $$ > \"$1\"; wait'\n"
-        "pmm.Program(['sh', '-c', script, 'sh', '{{path}}'], read=print, directory='.')(sys.argv[1])"
+        "pmm.Program(['sh', '-c', script, 'sh', '{{path}}'], read=id, directory='.')(sys.argv[1])"
     )
     pids = tmp_path / "pids"
     os.mkfifo(pids)
@@ -259,6 +246,7 @@ def test_a_changed_template_or_file_gets_no_stale_runs(tmp_path):
         (["cat", "{{x}}"], {"format": "d"}, ValueError, "Cannot write numbers"),
         (["cat", "{{x}}"], {"format": {"X": ".3e"}}, ValueError, "Did you mean 'x'"),
         (["cat", "{{x}}"], {"inputs": ["y"]}, ValueError, "placeholders are"),
+        (["cat", "{{x}}"], {"files": ["."], "directory": "runs"}, ValueError, "each run copies"),
         (["cat", "{{x}}"], {"timeout": 0}, ValueError, "above 0"),
         (["cat", "{{x}}"], {"retries": -1}, ValueError, "whole number"),
     ],

@@ -219,6 +219,15 @@ def test_a_label_stands_in_for_the_fingerprint(path):
     assert (tidied([1.0, 2.0, 3.0]).tolist(), tidied.runs) == ([2, 4, 6], 1)
 
 
+def test_runs_from_before_an_edit_can_be_claimed(path, caplog):
+    pmm.ForwardModel(lambda x: x + x, store=path)([1.0, 2.0, 3.0])
+    pmm.ForwardModel(lambda x: 2 * x, store=path)(1.0)
+    label = pmm.Store(path).simulators()["label"][1]
+    assert f"label={label!r}" in caplog.text
+    tidied = pmm.ForwardModel(lambda x: 2 * x, store=pmm.Store(path, label))
+    assert (tidied([1.0, 2.0, 3.0]).tolist(), tidied.runs) == ([2, 4, 6], 1)
+
+
 def test_runs_before_a_bug_are_kept(path):
     forward = pmm.ForwardModel(lambda x: [5.0, 6.0][int(x)], store=path)
     with pytest.raises(pmm.SimulatorError, match="IndexError"):

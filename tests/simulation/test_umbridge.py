@@ -34,9 +34,11 @@ class Model(umbridge.Model):
         return [[a * b, b * c, a * a], [a + c]][: 1 + config.get("both", 0)]
     def block(self, out, wrt, x):
         (a, b), (c,) = x
-        return np.array([[[b, a, 0], [0, c, b], [2 * a, 0, 0]], [[1, 0, 1]]][out])[:, [[0, 1], [2]][wrt]]
+        rows = [[[b, a, 0], [0, c, b], [2 * a, 0, 0]], [[1, 0, 1]]][out]
+        return np.array(rows)[:, [[0, 1], [2]][wrt]]
     def gradient(self, out, wrt, x, sens, config): return (sens @ self.block(out, wrt, x)).tolist()
-    def apply_jacobian(self, out, wrt, x, vec, config): return (self.block(out, wrt, x) @ vec).tolist()
+    def apply_jacobian(self, out, wrt, x, vec, config):
+        return (self.block(out, wrt, x) @ vec).tolist()
 
 run_app = web.run_app
 web.run_app = lambda app, port: run_app(app, sock=socket.socket(fileno=int(sys.argv[1])))

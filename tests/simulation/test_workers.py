@@ -16,6 +16,8 @@ import pymc as pm
 import pytest
 
 import pymc_multilevel as pmm
+from pymc_multilevel.simulation.processes import interrupt
+from simulation.family import have_ended
 from support import QUIET
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends signals")
@@ -162,6 +164,30 @@ def test_a_segfault_is_retried_and_then_an_error_with_nothing_lost(build, tmp_pa
     assert (forward.runs, forward.failures) == (43, 0)
 
 
+def test_a_run_that_a_worker_cannot_write_is_written_here(build, tmp_path):
+    def cramped(x):
+        if x == 5:  # from here on this worker's files cannot grow
+            psutil.Process().rlimit(psutil.RLIMIT_FSIZE, (1, psutil.RLIM_INFINITY))
+        return -x
+
+    forward = build(cramped, workers=1, store=tmp_path / "runs.sqlite")
+    with pytest.raises(OSError, match="disk is not full"):
+        forward(np.arange(20.0))
+    assert len(forward.store.table()) == forward.runs >= 6
+    assert forward.store.table()["y"].tolist()[:6] == [0, -1, -2, -3, -4, -5]
+
+
+def test_an_interrupt_reaches_the_threads_of_a_sampler(build, tmp_path):
+    command = ["sh", "-c", "touch started; sleep 99", "{{x}}"]
+    forward = build(pmm.Program(command, read=id, directory=tmp_path))
+    with ThreadPoolExecutor(1) as sampler:
+        chain = sampler.submit(forward, [1.0, 2.0])
+        while not (list(tmp_path.glob("*/started")) or chain.done()):
+            time.sleep(0.02)
+        interrupt()
+        assert isinstance(chain.exception(30), KeyboardInterrupt)
+
+
 def test_a_dask_worker_may_be_killed_mid_batch(build, dask, tmp_path):
     once = tmp_path / "once"
 
@@ -179,9 +205,9 @@ def test_a_dask_worker_may_be_killed_mid_batch(build, dask, tmp_path):
 
 
 def test_a_broken_or_closed_executor_is_an_error(build):
-    with ProcessPoolExecutor(1, get_context("spawn")) as executor:
-        with pytest.raises(pmm.SimulatorError, match="takes no more runs"):
-            build(lambda x: os._exit(1), executor=executor)([1.0, 2.0])
+    executor = ProcessPoolExecutor(1, get_context("spawn"))
+    with executor, pytest.raises(pmm.SimulatorError, match="takes no more runs"):
+        build(lambda x: os._exit(1), executor=executor)([1.0, 2.0])
     with pytest.raises(pmm.SimulatorError, match="takes no more runs"):
         build(lambda x: x, executor=executor)(1.0)
 
@@ -261,5 +287,4 @@ def test_no_process_outlives_the_job(tmp_path, ending, whom):
         (os.killpg if whom == "group" else os.kill)(process.pid, getattr(signal, ending))
         process.wait(30)
     assert len(family) >= 6
-    _, alive = psutil.wait_procs(family, timeout=10)
-    assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
+    assert have_ended([member.pid for member in family])

@@ -102,6 +102,8 @@ class Batch:
 
     def places(self, rows: np.ndarray) -> np.ndarray:
         """Where the given runs' outputs are in the flat array."""
+        if self.shapes is not None and self.size:
+            return (self.offsets[rows][:, None] + np.arange(self.offsets[1])).ravel()
         return spans(self.offsets[rows], self.offsets[rows + 1] - self.offsets[rows])
 
     def rectangular(self) -> Iterator[tuple[np.ndarray, "Batch"]]:

@@ -29,7 +29,7 @@ from .bytecode import Summary, summarize
 
 #: A glance reads this many elements of a larger array.
 _SAMPLE = 4096
-_ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
+_ATOMS = (type(None), bool, int, float, complex, str, range, type(...))
 _TALLIES = (int, float, list, dict, set, deque, np.ndarray)
 #: Their state differs from one process to the next, and says nothing about the simulator.
 _FLEETING = (logging.Logger, random.Random, np.random.RandomState, type(os.environ))
@@ -65,7 +65,7 @@ class Fingerprint:
         self._done.clear()
 
     def __str__(self) -> str:
-        return self.memory[:32] + self.files[:32]
+        return hashlib.sha256((self.memory + self.files).encode()).hexdigest()[:32]
 
     def _digest(self, value: Any) -> bytes:
         if type(value) in _ATOMS:
@@ -78,7 +78,8 @@ class Fingerprint:
         self._open[id(value)] = len(self._open)
         digest = hashlib.sha256(type(value).__name__.encode())
         for part in self._parts(value):
-            digest.update(part if type(part) is memoryview else self._digest(part))
+            raw = type(part) is memoryview and part.c_contiguous
+            digest.update(part if raw else self._digest(part))
         del self._open[id(value)]
         self._done[id(value)] = value, digest.digest()  # the value is held, or its id is reused
         return digest.digest()
@@ -87,6 +88,8 @@ class Fingerprint:
         kind = type(value)
         if kind in (list, tuple):
             return value
+        if kind is bytes:
+            return [memoryview(value)]
         if kind is dict:
             return [part for item in list(value.items()) for part in item]
         if kind is FunctionType:
@@ -187,7 +190,7 @@ class Fingerprint:
     def _of_array(self, array: np.ndarray) -> Iterable[Any]:
         description = [array.dtype.str, str(array.dtype.names), str(array.shape)]
         if self._glance and array.size > _SAMPLE:
-            description.append(array.ctypes.data)
+            description.append(hex(array.ctypes.data))
             array = array.flat[:: array.size // _SAMPLE]
         if array.dtype.hasobject:
             return *description, array.tolist()

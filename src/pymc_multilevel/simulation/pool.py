@@ -22,6 +22,8 @@ from .task import Job, is_nested
 from .workers import Workers
 
 MAX_WORKERS = 1024
+#: The seconds of finished runs that an executor's worker may hold before the store gets them.
+_AT_RISK = 0.05
 
 _log = logging.getLogger("pymc_multilevel")
 _pools: "weakref.WeakValueDictionary[str, Pool]" = weakref.WeakValueDictionary()
@@ -101,8 +103,9 @@ class Pool:
                     executor = self._workers = self._workers or Workers(self._count, job.parcel)
                 slots = self._count
             else:
-                # SQLite is not safe across machines, so only this one writes to the store.
-                job, (executor, slots) = dataclasses.replace(job, shelf=None), _adapt(executor)
+                executor, slots = _adapt(executor)
+                if job.shelf is not None:  # SQLite is not safe across machines, so this one writes
+                    job = dataclasses.replace(job, shelf=None, span=_AT_RISK)
             Spread(executor, slots, self._pace, job, batch, deliver, patient).run(check)
         except KeyboardInterrupt:
             self.close()

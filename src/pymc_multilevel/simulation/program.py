@@ -122,10 +122,12 @@ class Program:
         self.executable = self._locate(os.fspath(command[0]))
         self.__name__ = self.executable.name
         self._read_inputs = Parameters.of(read).required[1:]
-        self.__signature__ = named_inputs(self._names(inputs))
+        self.inputs = tuple(self._names(inputs))
+        self.__signature__ = named_inputs(self.inputs)
+        self.refuse_to_copy(self.directory, "`directory`")
 
     def __repr__(self) -> str:
-        return f"Program({self.__name__}, inputs={list(self.__signature__.parameters)})"
+        return f"Program({self.__name__}, inputs={list(self.inputs)})"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Make one run. If it fails, raise `SimulationFailed` with its folder and its stderr."""
@@ -147,6 +149,12 @@ class Program:
             [(name, x if isinstance(x, str) else Contents(x)) for name, x in sources],
             [arguments, self.env, self.formats.default, self.formats.by_name, self.read],
         ]
+
+    def refuse_to_copy(self, path: Path | None, what: str) -> None:
+        """Check that something which changes with every run is not among the files."""
+        for source in self.files.values():
+            if path is not None and path.resolve().is_relative_to(source.resolve()):
+                raise ValueError(f"{what} is in {source}, which each run copies. Move it out.")
 
     def _attempt(self, inputs: Mapping[str, Any]) -> Any:
         if self.directory is not None:
@@ -179,8 +187,8 @@ class Program:
         for name, source in self.files.items():
             (shutil.copytree if source.is_dir() else shutil.copy)(source, folder / name)
         _make_writable(folder)
-        for name, source in self.templates.items():
-            text, target = self.formats.fill(_text(source), inputs), folder / name
+        for name, template in self.templates.items():
+            text, target = self.formats.fill(_text(template), inputs), folder / name
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(text.encode(errors="surrogateescape"))
             if name == self.executable.as_posix():

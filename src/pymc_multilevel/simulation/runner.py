@@ -53,6 +53,7 @@ class Runner:
         self._unsaved: list[tuple[Shelf, Batch, Outcome]] = []
         #: The keys of the failures that have been counted.
         self._failed: set[bytes] = set()
+        self._has_run = False
         self._process: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -75,7 +76,9 @@ class Runner:
                 self._failed.update(news)
                 seen: dict[bytes, int] = {}
                 first = np.array([seen.setdefault(r.key, row) for row, r in enumerate(records)])
-                rows = np.setdiff1d(rows[first == rows], found.rows, assume_unique=True)
+                new = first == rows
+                new[found.rows] = False
+                rows = rows[new]
             wanted = batch.take(rows)
 
             def deliver(outcome: Outcome) -> None:
@@ -124,7 +127,8 @@ class Runner:
         finally:
             with self._lock:
                 self._active -= 1
-                if not self._active and self._seen:
+                if self._has_run and self._seen and not self._active:
+                    self._has_run = False
                     self._seen = Fingerprint(self.function, glance=True).memory, self._seen[1]
 
     def _renew(self, host: Host) -> None:
@@ -170,6 +174,7 @@ class Runner:
         return False
 
     def _make(self, job: Job, batch: Batch, deliver: Callable[[Outcome], None]) -> None:
+        self._has_run = True
         # A program or a server shares nothing between calls, so an executor's threads may overlap.
         safe = job.thread_safe or getattr(self.function, "runs_elsewhere", False)
         if not self.pool or not self.pool.run(

@@ -134,7 +134,7 @@ class UMBridge:
     def _fill(
         self, block: np.ndarray, columns: list[int], output: int, vector: int, point: list[Any]
     ) -> None:
-        """Fill in some columns of one block of the Jacobian, by rows if that takes fewer requests."""
+        """Fill in columns of one block of the Jacobian, by rows if that takes fewer requests."""
         model = self._model
         by_rows = not model.supports_apply_jacobian() or len(block) < len(columns)
         request, lines, wanted = model.apply_jacobian, block.T, columns

@@ -1,5 +1,6 @@
 """The runs of one simulator in a store."""
 
+import logging
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,8 @@ from .batch import Batch
 from .database import Database, transaction
 from .outcome import Failure, Outcome
 from .records import OUTPUT, Record, decode_inputs, decode_outputs, encode
+
+_log = logging.getLogger("pymc_multilevel")
 
 #: Work that took longer, in seconds, is flushed to the disk, so that it survives a power cut.
 _PRECIOUS = 2.0
@@ -35,11 +38,18 @@ class Shelf:
         """The latest shelf with this fingerprint whose runs still hold, or else a new one."""
         with database.connected() as connection:
             filled = connection.execute(
-                "SELECT revision FROM simulators WHERE fingerprint = ? AND EXISTS "
-                "(SELECT 1 FROM runs WHERE simulator = simulators.id) ORDER BY used DESC",
-                (fingerprint,),
+                "SELECT fingerprint, revision FROM simulators WHERE (fingerprint = ? OR name = ?) "
+                "AND EXISTS (SELECT 1 FROM runs WHERE simulator = simulators.id) "
+                "ORDER BY used DESC",
+                (fingerprint, name),
             ).fetchall()
-        shelves = [cls(database, name, fingerprint, revision) for (revision,) in filled]
+        shelves = [cls(database, name, *row) for row in filled if row[0] == fingerprint]
+        if filled and not shelves:
+            _log.warning(
+                "%s has changed since its runs in %s were made, so they are kept but not used. "
+                "If its answers are the same, pass store=pmm.Store(path, label=%r).",
+                *(name, database.path, filled[0][0]),
+            )
         new = cls(database, name, fingerprint, 1 + max((s.revision for s in shelves), default=0))
         shelf = next(filter(holds, shelves[:_REVISIONS]), new)
         with database.connected() as connection:
@@ -75,12 +85,11 @@ class Shelf:
             number = self.number(connection)
             for i, (key, form, inputs) in enumerate(encode(made)):
                 failure = outcome.failures.get(int(outcome.rows[i]))
-                if failure is None:
-                    answer = values[made.offsets[i] : made.offsets[i + 1]].tobytes(), None
-                elif not failure.lasting:
+                if failure and not failure.lasting:
                     continue
-                else:
-                    answer = None, failure.reason.encode(errors="replace").decode()
+                outputs = values[made.offsets[i] : made.offsets[i + 1]].tobytes()
+                reason = failure and failure.reason.encode(errors="replace").decode()
+                answer = None if failure else outputs, reason
                 form_id = self._id(connection, "forms", description=form)
                 rows.append((number, key, form_id, inputs, *answer, outcome.seconds.item(i)))
             if precious := outcome.seconds.sum() > _PRECIOUS:

@@ -13,6 +13,7 @@ from .calls import Reader, describe, evaluate, first_outputs, name_of, one_at_a_
 from .ledger import FAILURES, RUNS, Ledger, all_within, increase, record
 from .outcome import Failure
 from .pool import Pool
+from .program import Program
 from .runner import Runner, Shapes
 from .store import Store
 from .task import Job
@@ -45,6 +46,8 @@ class Simulator:
         self.runner: Runner | None = None
         if getattr(function, "runs_elsewhere", False) and vectorized:
             raise ValueError(f"{function!r} makes one run at a time. Leave `vectorized` out.")
+        if isinstance(function, Program) and store is not None:
+            function.refuse_to_copy(store.path, "The store")
         if pool or store or getattr(function, "runs_elsewhere", False):
             self.runner = Runner(function, Job(vectorized, thread_safe), pool, store)
         self._succeeded = False

@@ -19,8 +19,8 @@ from .parcel import Parcel
 from .processes import TICK
 from .task import Job, perform
 
-#: A chunk is to take between these many seconds: less drowns in overhead, more shares out badly.
-_BRIEF, _LONG = 0.005, 0.05
+#: A chunk of fewer seconds drowns in overhead.
+_BRIEF = 0.005
 #: How often a run may lose its worker.
 _LIVES = 3
 #: A parcel of more bytes is sent only to workers that ask for it.
@@ -95,7 +95,8 @@ class Spread:
         size = math.ceil(self.batch.size / self.slots)
         if not job.vectorized:
             seconds = max(self.pace.seconds, 1e-7)
-            share = min(max(len(rows) / self.slots, _BRIEF / seconds), _LONG / seconds)
+            # Chunks shrink towards the end, so that the workers finish together.
+            share = min(max(len(rows) / self.slots / 2, _BRIEF / seconds), job.span / seconds)
             size = max(min(size, int(share)), 1)
         if len(rows) > size:
             self.waiting.appendleft((rows[size:], job))

@@ -77,15 +77,16 @@ class Store:
         Returns
         -------
         DataFrame
-            Its ``name``, ``runs``, ``failures`` and total ``seconds``, and when it was ``used``.
+            Its ``name``, ``runs``, ``failures`` and total ``seconds``, when it was ``used``, and
+            the ``label`` that selects it.
         """
         import pandas as pd
 
         rows = self._query(
-            "SELECT simulators.id, name, count(*), count(failure), sum(seconds), used "
+            "SELECT simulators.id, name, count(*), count(failure), sum(seconds), used, fingerprint "
             "FROM runs JOIN simulators ON +simulator = simulators.id GROUP BY simulators.id"
         )
-        columns = ["simulator", "name", "runs", "failures", "seconds", "used"]
+        columns = ["simulator", "name", "runs", "failures", "seconds", "used", "label"]
         table = pd.DataFrame(rows, columns=columns).set_index("simulator")
         return table.assign(used=pd.to_datetime(table["used"], unit="s", utc=True))
 

@@ -13,11 +13,9 @@ from .batch import Batch
 from .calls import evaluate, first_outputs, one_at_a_time
 from .outcome import Failure, Outcome
 from .parcel import Parcel
+from .processes import listen
 from .records import encode
 from .shelf import Shelf
-
-#: A worker hands back what it has after this many seconds, so that little can be lost with it.
-_HAND_BACK = 0.1
 
 _local = threading.local()
 
@@ -31,15 +29,20 @@ class Job:
     parcel: Parcel = Parcel("")  # noqa: RUF009
     #: Where a worker writes each run as it ends.
     shelf: Shelf | None = None
+    #: The seconds that a chunk of runs is meant to take. A worker hands back what it has at twice.
+    span: float = 1.0
     #: The one run is a trial, whose outputs may have any shape.
     trial: bool = False
 
 
 def make_runs(function: Callable[..., object], job: Job, batch: Batch) -> Iterator[Outcome]:
     """Run a batch in this thread, and give the outcome of each call as it ends."""
-    rows = np.arange(batch.size)
+    rows, check = np.arange(batch.size), listen()
     for part in [rows] if job.vectorized else rows[:, None]:
-        yield _call(function, job, batch.take(part)).within(part)
+        with nullcontext() if job.thread_safe else one_at_a_time:
+            check()
+            outcome = _call(function, job, batch.take(part))
+        yield outcome.within(part)
 
 
 def perform(job: Job, batch: Batch) -> Outcome | None:
@@ -57,7 +60,7 @@ def perform(job: Job, batch: Batch) -> Outcome | None:
             if job.shelf is not None:
                 job.shelf.add(batch, parts[-1])
                 parts[-1].saved = True
-            if time.monotonic() - start > _HAND_BACK:
+            if time.monotonic() - start > 2 * job.span:
                 break
     except (SimulatorError, OSError, ValueError, KeyboardInterrupt) as error:
         parts.append(Outcome(saved=True, error=error))
@@ -74,16 +77,15 @@ def is_nested() -> bool:
 def _call(function: Callable[..., object], job: Job, batch: Batch) -> Outcome:
     errors: list[Exception] = []
     shapes, offsets = None, batch.offsets
-    with nullcontext() if job.thread_safe else one_at_a_time:
-        start = time.perf_counter()
-        if not job.trial:
-            values = evaluate(function, batch, job.vectorized, errors=errors)
-        elif outputs := first_outputs(function, batch, job.vectorized, errors):
-            values = np.concatenate([output.ravel() for output in outputs])
-            shapes, offsets = tuple(output.shape for output in outputs), np.array([0, len(values)])
-        else:
-            values = np.full(offsets[-1], np.nan)
-        seconds = np.full(batch.size, (time.perf_counter() - start) / batch.size)
+    start = time.perf_counter()
+    if not job.trial:
+        values = evaluate(function, batch, job.vectorized, errors=errors)
+    elif outputs := first_outputs(function, batch, job.vectorized, errors):
+        values = np.concatenate([output.ravel() for output in outputs])
+        shapes, offsets = tuple(output.shape for output in outputs), np.array([0, len(values)])
+    else:
+        values = np.full(offsets[-1], np.nan)
+    seconds = np.full(batch.size, (time.perf_counter() - start) / batch.size)
     outcome = Outcome(np.arange(batch.size), values, seconds, shapes=shapes)
     if not np.isfinite(values).all():
         failed = np.unique(np.searchsorted(offsets, np.flatnonzero(~np.isfinite(values)), "right"))
