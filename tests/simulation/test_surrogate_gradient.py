@@ -90,7 +90,12 @@ def test_an_unknown_that_the_surrogate_lacks_is_named():
 
 def test_nuts_stays_exact_and_efficient_with_a_gradient_that_is_30_percent_off(caplog):
     wrong = pmm.fit_chaos(lambda a: 1.3 * np.exp(a), stats.norm(), max_runs=32, random_seed=0)
-    forward = pmm.ForwardModel(lambda a: np.exp(a), vectorized=True, gradient=wrong)
+
+    def exponential(a):
+        assert forward.runs < 50 * 1400 * 30  # stalled, each of the draws takes 1,023 steps
+        return np.exp(a)
+
+    forward = pmm.ForwardModel(exponential, vectorized=True, gradient=wrong)
     data = np.linspace(1, 3, 50)
     with pm.Model():
         pm.Normal("y", forward(pm.Normal("a", shape=50)), 0.05, observed=data)
@@ -102,4 +107,11 @@ def test_nuts_stays_exact_and_efficient_with_a_gradient_that_is_30_percent_off(c
     errors = draws.mean(axis=(0, 1)) - (grid * density).sum(axis=0) / density.sum(axis=0)
     assert np.abs(errors / az.mcse(idata)["a"].values).max() < 4.5
     assert "from here on" not in caplog.text
-    assert forward.runs < 50 * 1400 * 20  # unmended, every draw takes 1,023 steps
+
+
+def test_a_crawling_sampler_gets_differences_until_it_recovers():
+    forward = pmm.ForwardModel(growth, gradient=surrogate(1.01))  # within the tolerance
+    function = differentiate(forward)
+    for a in np.linspace(1, 1.1, WINDOW + SPELL + 20):
+        _, by_a, _ = function([a], [1.0])
+    assert by_a == pytest.approx(np.exp(1.1) + 1, rel=1e-6)

@@ -36,12 +36,14 @@ def lars_order(gram: np.ndarray, correlations: np.ndarray, steps: int) -> np.nda
             return order[:k]
         order[k], free[entering] = entering, False
         level -= step
-        c -= step * rates
         pivot = np.sqrt(unexplained[entering])
-        row = (gram[entering] - cholesky[:k, entering].copy() @ cholesky[:k]) / pivot
-        cholesky[k] = row
-        unexplained -= row**2
-        rates += (np.sign(c[entering]) - rates[entering]) / pivot * row
+        turn = (np.sign(c[entering] - step * rates[entering]) - rates[entering]) / pivot
+        explained = cholesky[:k, entering].copy() @ cholesky[:k]
+        for j in range(size):
+            cholesky[k, j] = projection = (gram[entering, j] - explained[j]) / pivot
+            unexplained[j] -= projection**2
+            c[j] -= step * rates[j]
+            rates[j] += turn * projection
     return order
 
 
@@ -66,33 +68,32 @@ def nested_fits(regressors: np.ndarray, y: np.ndarray) -> NestedFits:
     The fits stop at the first dependent regressor. Their leave-one-out residuals carry the
     small-sample correction of Chapelle et al. (2002), which assumes an orthonormal basis.
     """
-    runs = len(y)
-    regressors = regressors[: runs - 1]
+    regressors = regressors[: len(y) - 1]
     gram = regressors @ regressors.T
     cholesky, failed = lapack.dpotrf(gram, lower=True)
-    valid = failed - 1 if failed else len(gram)
-    independent = np.diag(cholesky)[:valid] ** 2 > _DEPENDENT * np.diag(gram)[:valid]
-    size = int(np.cumprod(independent).sum())
+    independent = cholesky.diagonal() ** 2 > _DEPENDENT * gram.diagonal()
+    size = int(independent[: failed - 1 if failed else None].cumprod().sum())
     inverse, _ = lapack.dtrtri(cholesky[:size, :size], lower=True)
     orthonormal = blas.dtrmm(1.0, inverse, regressors[:size].T, side=1, lower=1, trans_a=1).T
-    traces = np.cumsum(np.einsum("ij,ij->i", inverse, inverse))
-    correction = np.sqrt(runs / (runs - np.arange(1, size + 1)) * (1 + traces))
-    residuals, errors, projections = _leave_one_out(orthonormal, y, correction)
+    traces = (inverse**2).sum(axis=1).cumsum()
+    residuals, errors, projections = _leave_one_out(orthonormal, y, traces)
     return NestedFits(residuals, errors, inverse, projections)
 
 
 @numba.njit(cache=True, error_model="numpy")
 def _leave_one_out(
-    orthonormal: np.ndarray, y: np.ndarray, correction: np.ndarray
+    orthonormal: np.ndarray, y: np.ndarray, traces: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    size = len(orthonormal)
-    residuals, errors, projections = np.empty(orthonormal.shape), np.empty(size), np.empty(size)
-    remainder, slack = y.copy(), np.ones(len(y))  # slack is one minus leverage
+    size, runs = orthonormal.shape
+    residuals, errors, projections = np.empty((size, runs)), np.empty(size), np.empty(size)
+    remainder, slack = y.copy(), np.ones(runs)  # slack is one minus leverage
     for k in range(size):
         projections[k] = projection = orthonormal[k] @ remainder
-        for i in range(len(y)):
+        correction, pinned = np.sqrt(runs / (runs - k - 1) * (1 + traces[k])), False
+        for i in range(runs):
             remainder[i] -= projection * orthonormal[k, i]
             slack[i] -= orthonormal[k, i] ** 2
-            residuals[k, i] = correction[k] * remainder[i] / slack[i]
-        errors[k] = residuals[k] @ residuals[k] / len(y) if slack.min() > 1e-10 else np.inf
+            residuals[k, i] = correction * remainder[i] / slack[i]
+            pinned |= slack[i] < 1e-10
+        errors[k] = np.inf if pinned else residuals[k] @ residuals[k] / runs
     return residuals, errors, projections

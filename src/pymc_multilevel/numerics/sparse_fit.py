@@ -4,12 +4,14 @@ Everything here works on a table of univariate polynomials at the runs, as retur
 `polynomials.tabulate`, and on one output of unit variance.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, repeat
 from typing import NamedTuple
 
+import numba
 import numpy as np
 
 from . import index_sets
@@ -90,8 +92,10 @@ class Selector:
         rungs: list[_Rung] = []
         best, chosen, stalled = _constant(y, len(self.table)), 0, 0
         top = self.degree or LADDER[-1]
+        # With three runs for each quadratic term, a linear fit has nothing to add.
+        first = 2 if 3 * math.comb(len(self.table) + 2, 2) <= min(len(y), MAX_TERMS) else 1
         # The top degree is repeated while it gains, as each round leaves out some candidates.
-        for degree in chain((degree for degree in LADDER if degree < top), repeat(top)):
+        for degree in chain((degree for degree in LADDER if first <= degree < top), repeat(top)):
             rungs.append(rung := self._climb(self.table, y, degree, best))
             stalled = 0 if rung.fit.error < 0.9 * best.error - negligible else stalled + 1
             if rung.fit.error < best.error:
@@ -112,6 +116,7 @@ class Selector:
         known = len(before.indices)
         steps = max(60, min(3 * known, known + 250, MAX_TERMS))
         room = max(400, min(3 * len(y), 2 * steps, steps + 400))
+        steps = min(steps, reach := 3 * len(y) // 4)  # longer paths never have the least error
         pool = self._all_candidates(degree)
         if pool is not None and len(pool) < min(len(y), MAX_TERMS):
             steps = room = len(pool)  # the output may need every term, and the runs allow it
@@ -120,10 +125,10 @@ class Selector:
             pool = self._neighbourhood(degree, before)
         if len(pool) > room:
             scores = np.concatenate(list(_correlations(table, pool, before.residuals)))
-            promising = np.argsort(-scores * _preference(pool))[: room - known]
+            promising = np.argsort(-scores)[: room - known]
             pool, _ = index_sets.distinct(np.vstack([before.indices, pool[promising]]))
         fit = _hybrid_lars(pool, _design(table, pool), y, steps)
-        cut_short = steps < min(len(pool), MAX_TERMS) and len(fit.indices) > 0.8 * steps
+        cut_short = steps < min(len(pool), reach, MAX_TERMS) and len(fit.indices) > 0.8 * steps
         return _Rung(fit, degree, screened, cut_short, pool)
 
     def _all_candidates(self, degree: int) -> np.ndarray | None:
@@ -159,7 +164,7 @@ class Selector:
         product = optimism = 1.0
         for count, fold in enumerate(folds, start=1):
             kept = np.delete(np.arange(runs), fold)
-            refit = _hybrid_lars(pool, design[:, kept], y[kept], steps)
+            refit = _hybrid_lars(pool, design.take(kept, axis=1), y[kept], steps)
             for rung in rungs[start + 1 :]:
                 trial = self._climb(self.table.take(kept, axis=2), y[kept], rung.degree, refit).fit
                 refit = trial if trial.error < refit.error else refit
@@ -196,25 +201,30 @@ def _preference(indices: np.ndarray) -> np.ndarray:
     return (indices + 1.0).prod(axis=1) ** -0.25
 
 
-def _spread(design: np.ndarray) -> np.ndarray:
-    """The size of each term at the runs, or its known size of 1 if that is more.
-
-    A term that is small at the runs is large elsewhere, and should not be scaled up.
-    """
-    return np.sqrt(np.maximum(np.einsum("ij,ij->i", design, design) / design.shape[1], 1))
+@numba.njit(cache=True)
+def _compete(design: np.ndarray, preference: np.ndarray) -> np.ndarray:
+    """Centre and scale terms, so that their correlations with a residual can be compared."""
+    regressors, ones = np.empty(design.shape), np.ones(design.shape[1])
+    for t in range(len(design)):
+        term = design[t]
+        mean = term @ ones / len(term)
+        # A term that is small at the runs is large elsewhere, and is not scaled up.
+        scale = preference[t] / np.sqrt(max(term @ term / len(term) - mean**2, 1.0))
+        for i in range(len(term)):
+            regressors[t, i] = (term[i] - mean) * scale
+    return regressors
 
 
 def _correlations(table: np.ndarray, indices: np.ndarray, y: np.ndarray) -> Iterator[np.ndarray]:
     rows = max(_BLOCK // len(y), 1)
     for start in range(0, len(indices), rows):
-        design = _design(table, indices[start : start + rows])
-        yield np.abs(design @ y) / _spread(design)
+        block = indices[start : start + rows]
+        yield np.abs(_compete(_design(table, block), _preference(block)) @ y)
 
 
 def _hybrid_lars(indices: np.ndarray, design: np.ndarray, y: np.ndarray, steps: int) -> Fit:
     """Let LARS order the terms, and take the best least-squares fit along that order."""
-    regressors = design[1:] - design[1:].mean(axis=1, keepdims=True)
-    regressors *= (_preference(indices[1:]) / _spread(regressors))[:, None]
+    regressors = _compete(design[1:], _preference(indices[1:]))
     steps = min(steps, MAX_TERMS - 1, len(y) - 2)
     order = np.append(0, 1 + lars_order(regressors @ regressors.T, regressors @ y, steps))
     fit = _fit_leading(indices[order], design[order], y)

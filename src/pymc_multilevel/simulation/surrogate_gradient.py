@@ -2,8 +2,8 @@
 
 Hamiltonian samplers stay exact with any fixed gradient, but a wrong one stalls them without a
 single divergence. So it is watched, at no cost: from one call to the next, the simulator's
-outputs should change as the surrogate's do. If they do not, finite differences take over for a
-spell, in which the chains reach the posterior. The surrogate then returns, with its Jacobian
+outputs should change as the surrogate's do. If they do not, or the sampler crawls, differences take
+over for a spell, in which the chains reach the posterior. The surrogate then returns, with its Jacobian
 shifted to agree with theirs. The number of spells is bounded, which keeps the chain exact in the
 limit: the last one does not end.
 """
@@ -25,6 +25,7 @@ _log = logging.getLogger("pymc_multilevel")
 #: In calls: how often the gradient is judged, and how long differences stand in for it.
 WINDOW, SPELL = 50, 1000
 MAX_SPELLS = 16
+_HARMLESS = 1e-4
 
 
 class _Watch:
@@ -39,34 +40,50 @@ class _Watch:
         # The error in a trajectory's energy grows with the root of the number of unknowns.
         self.tolerance = min(0.1, 0.3 / np.sqrt(runs * width))
         self._errors: list[np.ndarray] = []
-        self._last: tuple[np.ndarray, ...] = ()
+        self._crawls = 0
         self._gaps: list[np.ndarray] = []
+        # By thread, as each of nutpie's has its own trajectory. They do not keep threading.local.
+        self._last: dict[int, tuple[np.ndarray, ...]] = {}
+        self._points: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     def observe(self, x: np.ndarray, value: np.ndarray, predicted: np.ndarray) -> float | None:
         """Note a call. If it ends a bad window, start a spell and return the relative error."""
         now = (x, value, predicted)
-        step, change, expected = (a - b for a, b in zip(now, self._last or now, strict=True))
+        thread = threading.get_ident()
+        last, self._last[thread] = self._last.get(thread, now), now
+        step, change, expected = (a - b for a, b in zip(now, last, strict=True))
         miss = change - expected - (self.correction @ step[:, :, None])[:, :, 0]
         with np.errstate(all="ignore"):
             errors = np.linalg.norm(miss, axis=1) / np.linalg.norm(change, axis=1)
         self._errors.append(np.nan_to_num(errors, posinf=0))  # no change or no answer: no evidence
-        self._last = now
+        self._crawls += self._crawling(x)
         if len(self._errors) < WINDOW:
             return None
         error = float(np.sqrt(np.mean(np.median(self._errors, axis=0) ** 2)))
-        self._errors = []
-        if error <= self.tolerance:
+        # Far from the posterior the log-density changes so much that a small error stalls too.
+        stalled = self._crawls > WINDOW / 2 and (error > _HARMLESS or self.spells)
+        self._errors, self._crawls = [], 0
+        if error <= self.tolerance and not stalled:
             return None
         self.spells, self.differences_due = self.spells + 1, SPELL
         return error
 
-    def learn(self, gap: np.ndarray) -> None:
+    def learn(self, x: np.ndarray, gap: np.ndarray) -> None:
         """Note, in a spell, by how much the true Jacobian exceeds the surrogate's."""
-        self.differences_due = max(self.differences_due - 1, 0)
+        if self._crawling(x) or not self.differences_due:
+            return  # the spell lasts until the step size has recovered
+        self.differences_due -= 1
         if self.differences_due < SPELL // 4 and self.differences_due % 16 == 0:
             self._gaps.append(np.nan_to_num(gap))
         if not self.differences_due:
             self.correction, self._gaps = np.median(self._gaps, axis=0), []
+
+    def _crawling(self, x: np.ndarray) -> bool:
+        """Whether this step repeats the last, as in a trajectory of many hundreds of steps."""
+        thread = threading.get_ident()
+        older, old = self._points.get(thread, (x, x))
+        self._points[thread] = old, x
+        return bool((np.abs(x - 2 * old + older) < 0.02 * np.abs(x - old)).mean() > 0.5)
 
 
 class SurrogateGradient:
@@ -94,7 +111,7 @@ class SurrogateGradient:
         if watch.differences_due:
             value, exact = Differences()(simulator, batch, wrt, value)
             with self._lock:
-                watch.learn(exact.reshape(shape) - slopes)
+                watch.learn(x[:, columns], exact.reshape(shape) - slopes)
             return value, exact
 
         if value is None:
@@ -102,7 +119,7 @@ class SurrogateGradient:
         predicted, _ = evaluate(x, *self.expansion.arrays)
         outputs, jacobian = value.reshape(predicted.shape), slopes + watch.correction
         with self._lock:
-            if error := watch.observe(x[:, columns], outputs, predicted):
+            if (error := watch.observe(x[:, columns], outputs, predicted)) is not None:
                 _report(simulator.name, error, watch)
         failed = np.isnan(outputs[:, 0])
         jacobian[failed] = 0
@@ -148,6 +165,8 @@ def _report(name: str, error: float, watch: _Watch) -> None:
     else:
         return
     _log.warning(
-        "The surrogate gradient of %s is off by %.3g%%, where NUTS needs %.2g%%. %s",
-        *(name, 100 * error, 100 * watch.tolerance, action),
+        "The surrogate gradient of %s is off by %.3g%%, enough to stall NUTS. %s",
+        name,
+        100 * error,
+        action,
     )
