@@ -61,19 +61,41 @@ FROM_MOMENTS: dict[Any, Callable[[Any, Any], dict[str, Any]]] = {
 }
 
 
-def check_moments(family: Any, mean: Any, sd: Any, where: str) -> None:
-    """Refuse a mean and sd that no member of the family has. Give None for an unknown one."""
-    problem = None
-    if sd is not None and np.any(sd <= 0):
-        problem = "sd must be positive"
-    elif mean is not None and family in (pm.LogNormal, pm.Gamma, pm.Weibull) and np.any(mean <= 0):
-        problem = "mean must be positive"
-    elif family is pm.Beta:
-        widest = 0.25 if mean is None else mean * (1 - mean)
-        if np.any(widest <= (0 if sd is None else sd**2)):
-            problem = "mean must be between 0 and 1, and sd**2 below mean * (1 - mean)"
-    if problem:
-        raise ValueError(
-            f"In {where}, no {family.__name__} distribution has mean {mean} and sd {sd}: "
-            f"{problem}. Change them, or the family."
+#: The finite ends of the families that have some.
+SUPPORTS: dict[Any, dict[str, float]] = {
+    pm.Beta: {"lower": 0.0, "upper": 1.0},
+    **{
+        family: {"lower": 0.0}
+        for family in (
+            pm.LogNormal,
+            pm.Gamma,
+            pm.InverseGamma,
+            pm.Weibull,
+            pm.Exponential,
+            pm.HalfNormal,
         )
+    },
+}
+
+
+def check_moments(family: Any, mean: Any, sd: Any, where: Callable[[int | None], str]) -> None:
+    """Refuse a mean and sd that no member of the family has. Give NaN for an unknown one.
+
+    ``where`` names the element at fault, or for None the whole.
+    """
+    mean, sd = np.broadcast_arrays(mean, sd)
+    problems = {"sd must be positive": sd <= 0}
+    if family in (pm.LogNormal, pm.Gamma, pm.Weibull):
+        problems["mean must be positive"] = mean <= 0
+    if family is pm.Beta:
+        widest = np.where(np.isnan(mean), 0.25, mean * (1 - mean))
+        rule = "mean must be between 0 and 1, and sd**2 below mean * (1 - mean)"
+        problems[rule] = widest <= np.nan_to_num(sd) ** 2
+    for problem, broken in problems.items():
+        if broken.any():
+            i, known = int(broken.argmax()), {"mean": mean, "sd": sd}
+            moments = [f"{key} {x.flat[i]:g}" for key, x in known.items() if not np.isnan(x).all()]
+            raise ValueError(
+                f"In {where(i if broken.ndim else None)}, no {family.__name__} distribution has "
+                f"{' and '.join(moments)}: {problem}. Change that, or the family."
+            )

@@ -49,7 +49,7 @@ def register(name: str, prior: TensorVariable, dims: Any = None) -> TensorVariab
     """Add a copy of a ``.dist()`` to the current model, leaving the original as it is."""
     model = pm.modelcontext(None)
     variable = change_dist_size(prior, (), expand=True)
-    return model.register_rv(variable, name, dims=dims, **_scaling(variable, model))
+    return model.register_rv(variable, name, dims=dims, default_transform=unbounding(variable))
 
 
 def check_positive(
@@ -78,19 +78,21 @@ def _pin(expression: TensorVariable, model: pm.Model) -> TensorVariable:
     return clone_replace(expression, typical, rebuild_strict=False)
 
 
-def _scaling(variable: TensorVariable, model: pm.Model) -> dict[str, Transform]:
+def unbounding(variable: TensorVariable) -> Transform | None:
+    """PyMC's transform for a ``.dist()``; if it has none, one that scales it."""
+    model = pm.modelcontext(None)
     with pm.Model(model=None) as trial:
         trial.register_rv(change_dist_size(variable, (), expand=True), "trial")
     (transform,) = trial.rvs_to_transforms.values()
     if transform is not None or variable.dtype != "float64" or variable.owner.op.ndim_supp:
-        return {}
+        return transform
     try:
         many = _pin(change_dist_size(variable, (100,), expand=True), model)
         draws = pm.draw(many, random_seed=0, mode="FAST_COMPILE")
     except NotImplementedError:  # an improper prior has no scale
-        return {}
+        return None
     centre = at_typical_values(support_point(variable))
     spread = np.median(np.abs(draws - centre))
     # A start keeps the sign of the centre, as simulators often divide by an input.
     scale = np.where(np.abs(centre) > 1e-3 * spread, np.minimum(spread, np.abs(centre) / 2), spread)
-    return {"default_transform": Scaled(centre, scale)} if np.all(scale > 0) else {}
+    return Scaled(centre, scale) if np.all(scale > 0) else None

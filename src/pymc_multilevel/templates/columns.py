@@ -18,10 +18,10 @@ def numbers(column: pd.Series) -> pd.Series:
         )
     if column.dtype.kind in "fiub":
         return column if isinstance(column.dtype, np.dtype) else column.astype(float)
-    text = _text(column).str.replace("\u2212", "-")
-    blank = text.str.lower().isin(_BLANK)
-    if (bad := pd.to_numeric(text, errors="coerce").isna() & ~blank).any():
-        value = text[bad].iloc[0]
+    cells = text(column).str.replace("\u2212", "-")
+    blank = cells.str.lower().isin(_BLANK)
+    if (bad := pd.to_numeric(cells, errors="coerce").isna() & ~blank).any():
+        value = cells[bad].iloc[0]
         advice = "Correct it, or leave the cell empty."
         if re.fullmatch(r"[-+]?[\d. ]*,[\d,.]+([eE][-+]?\d+)?", value):
             advice = (
@@ -32,20 +32,29 @@ def numbers(column: pd.Series) -> pd.Series:
             f"The column {column.name!r} holds {value!r} in row {first_row(bad)}, which is not a "
             f"number. {advice}"
         )
-    return text.mask(blank, "nan").astype(object).astype(float)
+    return cells.mask(blank, "nan").astype(object).astype(float)
 
 
 def numbers_or_text(column: pd.Series) -> pd.Series:
     """A column as numbers, unless it is categorical or nothing in it starts like a number."""
     if column.dtype.kind in "fiubmM":
         return numbers(column)
-    text = _text(column)
+    cells = text(column)
     if isinstance(column.dtype, pd.CategoricalDtype):
         if column.cat.categories.dtype.kind in "fiu":
             return numbers(column)
-    elif text.str.match("[-+\u2212]?[.,]?\\d").any() or text.str.lower().isin(_BLANK).all():
+    elif cells.str.match("[-+\u2212]?[.,]?\\d").any() or cells.str.lower().isin(_BLANK).all():
         return numbers(column)
-    return text.mask(text == "")
+    return cells.mask(cells == "")
+
+
+def is_other_than_numbers(column: pd.Series) -> bool:
+    """Whether a column holds dates, categories, or text of which no cell spells a number."""
+    if column.dtype.kind in "fiub":
+        return False
+    if column.dtype.kind in "mM" or column.dtype == "category":
+        return True
+    return not text(column).str.fullmatch("[-+\u2212]?[\\d., ]+([eE][-+]?\\d+)?").any()
 
 
 def labels(column: pd.Series) -> pd.Categorical:
@@ -66,7 +75,8 @@ def first_row(flags: pd.Series) -> Any:
     return flags.index[flags.to_numpy().argmax()]
 
 
-def _text(column: pd.Series) -> pd.Series:
+def text(column: pd.Series) -> pd.Series:
+    """A column as stripped text, with "" for empty cells."""
     return column.astype(object).where(column.notna(), "").astype(str).str.strip()
 
 

@@ -6,16 +6,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
-import pytensor.tensor as pt
-from pytensor.graph.replace import clone_replace
+import xarray as xr
 
+from .._compat import Draws, from_groups
 from ..distributions.noise import Noise
-from ..distributions.priors import register
-from ..forward.model import ForwardModel, as_forward
-from ..simulation.signature import suggest
-from . import noise_free, values
-from .population import Population
-from .table import Table
+from ..errors import FidelityError
+from ..forward.model import as_forward
+from . import likelihood, population, prediction, values
+from .assembly import Assembly
+from .draws import positions, thinned
+from .population import Correlated, Population
+from .table import Table, as_frame
+from .transfer import Transfer
+from .updating import Update
+
+#: How many tables a template keeps, to check its functions against.
+_REMEMBERED = 8
 
 
 class Multilevel:
@@ -30,9 +36,10 @@ class Multilevel:
         For each input: a `Population` (its own unknown value in each experiment), a prior such as
         ``pm.Normal.dist(0, 1)`` (one unknown constant), a column name (a known condition), a
         number (a known constant), or a function that is called inside the model with a table of
-        one row per experiment.
+        one row per experiment. Further arguments of the function get the model's variables of
+        those names. A tuple of names takes a `Correlated`.
     observed : dict
-        For each measured column, its `Noise`.
+        For each measured column, its `Noise`, or None if it is measured without error.
     experiment : str, optional
         The column that labels experiments. It names their dimension in the results.
     along : str or sequence of str, optional
@@ -61,7 +68,7 @@ class Multilevel:
     def __init__(
         self,
         forward: Callable[..., Any],
-        inputs: Mapping[str, Any],
+        inputs: Mapping[Any, Any],
         observed: Mapping[str, Noise | None],
         experiment: str | None = None,
         along: str | Sequence[str] = (),
@@ -69,18 +76,11 @@ class Multilevel:
         self.forward = as_forward(forward)
         self.inputs, self.observed, self.experiment = dict(inputs), dict(observed), experiment
         self.along = (along,) if isinstance(along, str) else tuple(along or ())
-        self.forward.parameters.check(list(self.inputs))
-        for name, value in self.inputs.items():
-            if not isinstance(value, Population):
-                values.check(f"The input {name!r}", value)
-        if not self.observed:
-            raise ValueError("`observed` is empty. Name the measured column and give its Noise.")
-        for name, noise in self.observed.items():
-            if not isinstance(noise, Noise | None):
-                raise TypeError(
-                    f"observed[{name!r}] is {noise!r}. Give pmm.Noise(sigma=...), or None for "
-                    "noise-free data."
-                )
+        self.each_input = _each_input(self.inputs)
+        self.forward.parameters.check(list(self.each_input))
+        _check_observed(self.observed)
+        self.is_noise_free = None in self.observed.values()
+        self._tables: list[Table] = []
 
     def build(self, table: Any) -> pm.Model:
         """Build the model for some measurements. The simulator is not run.
@@ -94,7 +94,10 @@ class Multilevel:
         -------
         pymc.Model
         """
-        return self._model(self._read(table, list(self.observed)), measured=True)
+        model = Assembly(self, self._remember(table)).observe().model
+        if not model.free_RVs:
+            raise ValueError("Every input is known. Give one a prior or a Population.")
+        return model
 
     def simulate(
         self, conditions: Any, truth: Mapping[str, Any] | None = None, random_seed: Any = None
@@ -115,130 +118,278 @@ class Multilevel:
             The conditions, the measured columns, and a column with the true value of each unknown
             input.
         """
-        table = self._read(conditions, [])
-        model = self._model(table, measured=False)
-        unknowns = {x.name: x for x in model.free_RVs if x.name not in self.observed}
-        fixed = {}
-        for name, value in (truth or {}).items():
-            if name not in unknowns:
-                raise ValueError(
-                    f"`truth` names {name!r}, which the model lacks. "
-                    + suggest(name, unknowns, "unknowns")
-                )
-            variable = unknowns[name]
-            fixed[variable] = pt.broadcast_to(np.asarray(value, variable.dtype), variable.shape)
-        inputs = [
+        assembly = Assembly(self, self.read(conditions)).forecast()
+        return prediction.simulate(assembly, truth or {}, np.random.default_rng(random_seed))
+
+    def predict(
+        self,
+        idata: Draws,
+        conditions: Any,
+        new: bool = False,
+        noise: bool = False,
+        *,
+        discrepancy: bool = True,
+        draws: int | None = None,
+        random_seed: Any = None,
+    ) -> xr.Dataset:
+        """Predict the outputs at some conditions, in one run per experiment and draw.
+
+        Parameters
+        ----------
+        idata : InferenceData or DataTree
+            Draws of a model that this template built.
+        conditions : DataFrame or Dataset
+            A table as for `build`; measurements in it are ignored.
+        new : bool
+            Every experiment is an unseen specimen, drawn from the populations whatever its label.
+            Otherwise each keeps its own inputs, and an unknown label is refused. Batches keep
+            their values if they were fitted.
+        noise : bool
+            Add measurement error, drawn afresh.
+        discrepancy : bool
+            Include the model discrepancy, if the noise has one.
+        draws : int, optional
+            Use about so many of the draws; by default all.
+        random_seed : int or Generator, optional
+
+        Returns
+        -------
+        Dataset
+            Each output, and each input that has a population, with dimensions (chain, draw, row).
+            Rows are in the table's order, with its index, labels and ``along`` columns as
+            coordinates. A failed run gives NaN.
+        """
+        frame = as_frame(conditions, self._columns())
+        if (
+            self.experiment is not None
+            and self.experiment not in frame
+            and (new or not self._varies())
+        ):
+            frame = frame.assign(**{self.experiment: 0 if self.along else range(len(frame))})
+        rng, table = np.random.default_rng(random_seed), self.read(frame, lenient=True)
+        return prediction.predict(self, idata, table, new, noise, discrepancy, draws, rng)
+
+    def update(
+        self,
+        idata: Draws,
+        table: Any,
+        random_seed: Any = None,
+        *,
+        sampler: Callable[..., Draws] = pm.sample,
+        **options: Any,
+    ) -> Draws:
+        """Add new experiments to a posterior, without running the old ones (staged estimation).
+
+        A density is fitted to the old draws of the shared variables, and serves as their prior.
+
+        Parameters
+        ----------
+        idata : InferenceData or DataTree
+            Draws of a model that this template built, or the result of an earlier update.
+        table : DataFrame or Dataset
+            The new measurements, under labels that the posterior has not seen.
+        random_seed : int or Generator, optional
+        sampler : callable
+            ``pm.sample``, or another function that takes ``model=``, such as `sample_emulated`.
+        **options
+            Passed to the sampler.
+
+        Returns
+        -------
+        InferenceData or DataTree
+            Draws of the shared variables and of the new experiments' own.
+
+        Raises
+        ------
+        FidelityError
+            If the new posterior lies where there are too few old draws to know the old one.
+        """
+        update = Update(self, idata, self.read(table, list(self.observed)))
+        self._remember(table)
+        return update.sample(sampler, options | {"random_seed": random_seed})
+
+    def borrow_strength(
+        self,
+        table: Any,
+        specimen: Any,
+        random_seed: Any = None,
+        *,
+        sampler: Callable[..., Draws] = pm.sample,
+        **options: Any,
+    ) -> xr.Dataset:
+        """Estimate one specimen's inputs in three ways, to show what the others add.
+
+        ``"simple"`` uses its own data only, ``"staged"`` fits the others and then updates, and
+        ``"multilevel"`` fits all at once. That takes four calls of the sampler.
+
+        Parameters
+        ----------
+        table : DataFrame or Dataset
+        specimen : label
+        random_seed, sampler, **options
+            As for `update`.
+
+        Returns
+        -------
+        Dataset
+            The specimen's inputs, with dimensions (chain, draw, approach), ready for ``az.summary``.
+        """
+        whole = self.read(table, list(self.observed))
+        own = [
             name
-            for name in self.inputs
-            if name in unknowns and name not in table.source
-            if unknowns[name].ndim == isinstance(self.inputs[name], Population)
+            for name, x in self.each_input.items()
+            if isinstance(x, Population) and x.by in (None, whole.dim)
         ]
-        names = [*self.observed, *inputs]
-        graph = clone_replace([model[name] for name in names], fixed, rebuild_strict=False)
-        draws = pm.draw(graph, random_seed=random_seed, mode="FAST_COMPILE")
-        result = table.source.iloc[table.positions].copy()
-        for name, draw in zip(names, draws, strict=True):
-            result[name] = draw[table.owners] if name in inputs and draw.ndim else draw
-        return result.iloc[np.argsort(table.positions)]
-
-    def _read(self, source: Any, outputs: Sequence[str]) -> Table:
-        conditions = list(values.column_names(self.inputs))
-        return Table(source, self.experiment, self.along, outputs, conditions)
-
-    def _model(self, table: Table, measured: bool) -> pm.Model:
-        with pm.Model(coords={table.dim: table.labels}, model=None) as model:
-            if None in self.observed.values():
-                inputs = {
-                    name: value.dist(name, table)
-                    if isinstance(value, Population)
-                    else self._input(name, value, table)
-                    for name, value in self.inputs.items()
-                }
-                noise_free.observe(
-                    list(self.observed), self._shaped(inputs, table), inputs, table, measured
-                )
-                return model
-            inputs = {name: self._input(name, value, table) for name, value in self.inputs.items()}
-            predictions = self._predict(inputs, table)
-            for name, noise in self.observed.items():
-                assert noise is not None
-                data = table.measurements(name) if measured else np.zeros(len(table.owners))
-                rows = np.flatnonzero(~np.isnan(data))
-                model.add_coord(f"{name}_row", table.row_labels[rows])
-                parameters = {
-                    key: values.resolve(f"{name}_{key}", value, table, rows)
-                    for key, value in noise.parameters.items()
-                }
-                Noise(**parameters)(
-                    name,
-                    predictions[name] if len(rows) == len(data) else predictions[name][rows],
-                    observed=data[rows] if measured else None,
-                    dims=f"{name}_row",
-                )
-        return model
-
-    def _input(self, name: str, value: Any, table: Table) -> Any:
-        if isinstance(value, Population):
-            return register(name, value.dist(name, table), dims=(table.dim,))
-        if isinstance(value, str) and value in self.along:
-            return table.vectors(value)
-        return values.resolve(name, value, table)
-
-    def _predict(self, inputs: Mapping[str, Any], table: Table) -> dict[str, Any]:
-        """The simulator's outputs, each with one element for each row of the table."""
-        forward = self._shaped(inputs, table)
-        if not any(isinstance(value, pt.TensorVariable) for value in inputs.values()):
-            raise ValueError("Every input is known. Give one a prior or a Population.")
-        if self.along and not isinstance(forward, ForwardModel) and not forward.output_shape:
-            # A surrogate has scalar inputs, so it is evaluated row by row.
-            inputs = {name: self._per_row(name, value, table) for name, value in inputs.items()}
-        outputs = forward(**inputs)
-        if not isinstance(outputs, dict):
-            outputs = dict.fromkeys(self.observed, outputs)
-        if missing := [name for name in self.observed if name not in outputs]:
+        if self.experiment is None or self.is_noise_free or not own or len(whole.labels) < 2:
             raise ValueError(
-                f"The simulator has no output {missing[0]!r}. {suggest(missing[0], outputs, 'outputs')}"
+                "Borrowing strength needs an `experiment` column with two or more labels, a "
+                "Population, and data with a Noise."
             )
-        return {name: _by_row(name, outputs[name], table) for name in self.observed}
+        if (number := positions([specimen], whole.labels)[0]) < 0:
+            raise ValueError(
+                f"The table has no measurement of {whole.dim} {specimen!r}. Check the label."
+            )
+        alone, others = (
+            whole.source.iloc[whole.positions[(whole.owners == number) == flag]]
+            for flag in (True, False)
+        )
+        seeds = iter(np.random.default_rng(random_seed).integers(2**31, size=4).tolist())
 
-    def _per_row(self, name: str, value: Any, table: Table) -> Any:
-        if isinstance(self.inputs[name], str):
-            return table.by_row(self.inputs[name])
-        return value[table.owners] if value.ndim else value
+        def fit(part: Any) -> Draws:
+            return sampler(model=self.build(part), random_seed=next(seeds), **options)
 
-    def _shaped(self, inputs: Mapping[str, Any], table: Table) -> Any:
-        """The simulator with output names, and with a signature unless it has its own."""
-        forward = self.forward
-        if not isinstance(forward, ForwardModel):
-            return forward
-        outputs = forward.outputs or tuple(self.observed)
-        if forward.signature is not None:
-            return forward.with_signature(forward.signature, outputs)
-        dims = dict.fromkeys([*forward.names, *inputs], "")
-        for name, value in self.inputs.items():
-            if isinstance(value, str):
-                dims[name] = "along" * (value in self.along)
-            elif not isinstance(value, Population):
-                # A function gives one value per experiment, or one for all; the rest are shared.
-                axes = range(callable(value), inputs[name].ndim)
-                dims[name] = ",".join(f"{name}_{axis}" for axis in axes)
-        output = "along" if "along" in dims.values() else str(table.lengths[0]) * bool(self.along)
-        sides = dims.values(), [output] * len(outputs)
-        signature = "->".join(",".join(f"({part})" for part in side) for side in sides)
-        return forward.with_signature(signature, outputs)
+        results = {
+            "simple": fit(alone),
+            "staged": self.update(fit(others), alone, next(seeds), sampler=sampler, **options),
+            "multilevel": fit(table),
+        }
+        label = {whole.dim: whole.labels[number]}
+        parts = [
+            xr.Dataset({name: x["posterior"][name].sel(label, drop=True) for name in own})
+            for x in results.values()
+        ]
+        return xr.concat(parts, pd.Index(list(results), name="approach", dtype=object)).transpose(
+            "chain", "draw", ...
+        )
+
+    def log_likelihood(
+        self,
+        idata: Draws,
+        table: Any,
+        by: str = "measurement",
+        *,
+        draws: int | None = 1000,
+        tolerance: float = 0.2,
+        random_seed: Any = None,
+    ) -> Draws:
+        """The pointwise log-likelihood, for ``az.loo`` and ``az.compare``.
+
+        Parameters
+        ----------
+        idata : InferenceData or DataTree
+        table : DataFrame or Dataset
+            The table that was fitted.
+        by : {"measurement", "experiment"}
+            What is left out. For an experiment its own inputs are integrated out, so that
+            cross-validation speaks of a new specimen. That takes ten or more runs per draw.
+        draws : int, optional
+            Use about so many of the draws; None for all.
+        tolerance : float
+            The sd allowed in the random error of each integral's logarithm. The error that this
+            leaves in an experiment's elpd is about its square.
+        random_seed : int or Generator, optional
+
+        Returns
+        -------
+        InferenceData or DataTree
+            The draws that were used, with the group ``log_likelihood``. It has one variable.
+
+        Raises
+        ------
+        FidelityError
+            If an integral does not reach the tolerance.
+        """
+        if by not in ("measurement", "experiment", self.experiment):
+            raise ValueError(f"`by` is {by!r}. Give 'measurement' or 'experiment'.")
+        transfer = Transfer(self, idata, self._remember(table), known=False)
+        assembly = Assembly(self, transfer.table, domains=transfer.domain).observe()
+        posterior = thinned(transfer.posterior, draws)
+        if self.is_noise_free:
+            array = likelihood.of_noise_free(assembly, posterior)
+        elif by == "measurement":
+            array = likelihood.of_measurements(assembly, posterior)
+        else:
+            rng = np.random.default_rng(random_seed)
+            array = likelihood.of_experiments(assembly, posterior, tolerance, rng)
+        pointwise = array.to_dataset(name="_".join(self.observed))
+        result = from_groups({"posterior": posterior, "log_likelihood": pointwise})
+        if (error := array.attrs.get("error", 0.0)) > tolerance:
+            raise FidelityError(
+                f"An experiment's log-likelihood has an error of {error:.2g}, above the tolerance "
+                f"{tolerance}: its inputs are far from normal. Raise `tolerance`, or refit without "
+                "that experiment.",
+                result,
+            )
+        return result
+
+    def read(self, source: Any, outputs: Sequence[str] = (), lenient: bool = False) -> Table:
+        """Sort a table into experiments. With ``lenient``, a column is missed only when used."""
+        frame = as_frame(source, [*self._columns(), *outputs])
+        conditions = [
+            name for name in values.column_names(self.inputs) if name in frame or not lenient
+        ]
+        return Table(frame, self.experiment, self.along, outputs, conditions)
+
+    def table_with(self, labels: Any) -> Table | None:
+        """The latest table built that has just these experiments; for None, the latest of all."""
+        for table in reversed(self._tables):
+            if labels is None or (
+                len(labels) == len(table.labels) and positions(labels, table.labels).min() >= 0
+            ):
+                return table
+        return None
+
+    def _remember(self, source: Any) -> Table:
+        self._tables = [*self._tables[1 - _REMEMBERED :], self.read(source, list(self.observed))]
+        return self._tables[-1]
+
+    def _columns(self) -> list[Any]:
+        return [self.experiment, *self.along, *values.column_names(self.inputs)]
+
+    def _varies(self) -> bool:
+        return any(isinstance(x, Population) for x in self.each_input.values())
 
 
-def _by_row(name: str, output: Any, table: Table) -> Any:
-    """Spread an output over the rows: it is per row, per experiment, or the same for all."""
-    count, rows, shape = len(table.labels), len(table.owners), output.type.shape
-    width = table.lengths[0] if np.ptp(table.lengths) == 0 else -1
-    if table.along and shape == (width,):
-        return output if count == 1 else pt.tile(output, count)
-    if table.along and shape in ((count, width), (rows,)):
-        return output.reshape((rows,))
-    if shape in ((), (count,)):
-        return pt.broadcast_to(output, (count,))[table.owners]
-    raise ValueError(
-        f"The output {name!r} has shape {shape}, but the table has {rows} rows in {count} "
-        "experiments. The simulator must give one value for each row, or for each experiment."
-    )
+def _each_input(inputs: Mapping[Any, Any]) -> dict[str, Any]:
+    """The value of each input, with joint ones taken apart."""
+    pairs: list[tuple[str, Any]] = []
+    for key, value in inputs.items():
+        if not isinstance(key, tuple):
+            population.check(f"The input {key!r}", value)
+            pairs.append((key, value))
+        elif isinstance(value, Correlated) and len(value.populations) == len(key):
+            pairs += zip(key, value.populations, strict=True)
+        else:
+            raise TypeError(f"The inputs {key} need a pmm.Correlated of {len(key)} Populations.")
+    names = [name for name, _ in pairs]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"The input {twice[0]!r} is given twice. Keep one.")
+    return dict(pairs)
+
+
+def _check_observed(observed: Mapping[str, Any]) -> None:
+    if not observed:
+        raise ValueError("`observed` is empty. Name the measured column and give its Noise.")
+    for name, noise in observed.items():
+        if not isinstance(noise, Noise | None):
+            raise TypeError(
+                f"observed[{name!r}] is {noise!r}. Give pmm.Noise(sigma=...), or None for "
+                "noise-free data."
+            )
+        for key, value in noise.parameters.items() if noise else ():
+            population.check(f"The `{key}` of {name!r}", value)
+    if len({noise is None for noise in observed.values()}) > 1:
+        raise ValueError(
+            "`observed` mixes noise-free and noisy outputs. Give each a Noise, a small one if need "
+            "be, or write the model with pmm.PushForward and its `noise`."
+        )

@@ -1,14 +1,42 @@
 """A long table of measurements, sorted into experiments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ..distributions.dependence import Points
 from ..simulation.signature import suggest
 from . import columns
+
+
+class VaryingColumn(ValueError):
+    """A column has several values where one is needed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    """The things that each get one value: experiments, batches, or single rows (``dim`` None)."""
+
+    dim: str | None
+    labels: pd.Index
+    #: The rows of the table that belong to a unit, and the unit of each.
+    rows: np.ndarray
+    owners: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """Where in ``rows`` each unit first appears."""
+        return np.unique(self.owners, return_index=True)[1]
+
+    def describe(self, i: int) -> str:
+        return f"{self.dim or 'row'} {self.labels[i]}"
 
 
 class Table:
@@ -39,9 +67,9 @@ class Table:
         conditions: Sequence[str] = (),
     ) -> None:
         self.dim, self.along = experiment or "experiment", tuple(along)
-        self._experiment = experiment
+        self._experiment, self.outputs = experiment, tuple(outputs)
         needed = [name for name in (experiment, *along, *outputs, *conditions) if name is not None]
-        self.source = self._frame = _as_frame(source, needed)
+        self.source = self._frame = as_frame(source, needed)
         for name in needed:
             self._column(name)
         if experiment is not None:
@@ -57,11 +85,12 @@ class Table:
         self._frame = self._frame.iloc[order]
         #: For each row, its position in ``source`` and the number of its experiment.
         self.positions = np.flatnonzero(keep)[order]
-        self._used = np.flatnonzero(used[self.positions])
         self.owners = labels.codes[order].astype(np.int64)
         self.labels = labels.categories if experiment else pd.RangeIndex(len(labels.categories))
         self.lengths = np.bincount(self.owners)
         self.starts = np.cumsum(self.lengths) - self.lengths
+        rows = np.flatnonzero(used[self.positions])
+        self.experiments = Units(self.dim, self.labels, rows, self.owners[rows])
 
     @property
     def row_labels(self) -> np.ndarray:
@@ -92,17 +121,38 @@ class Table:
             )
         return np.asarray(column.tolist())
 
-    def by_experiment(self, name: str) -> np.ndarray:
-        """A column of conditions, with one value for each experiment."""
-        values, owners = self.by_row(name, self._used), self.owners[self._used]
-        first = values[np.unique(owners, return_index=True)[1]]
-        if (differs := values != first[owners]).any():
-            i = differs.argmax()
+    def each_row(self, rows: np.ndarray) -> Units:
+        return Units(None, self._frame.index[rows], rows, np.arange(len(rows)))
+
+    def batches(self, name: str | None) -> Units:
+        """The groups that a column of labels makes; for None, the experiments."""
+        if name in (None, self._experiment):
+            return self.experiments
+        rows = self.experiments.rows
+        column = self._column(str(name)).iloc[rows]
+        labels = columns.labels(column)
+        if (blank := pd.Series(labels.codes < 0, column.index)).any():
             raise ValueError(
-                f"The column {name!r} varies within {self.dim} {self.labels[owners[i]]}: it is "
-                f"{first[owners[i]]}, but {values[i]} in row {self._frame.index[self._used[i]]}. "
-                "Add it to `along`, or give each experiment one value."
+                f"The column {name!r} has no label in row {columns.first_row(blank)}. Fill it in."
             )
+        return Units(name, labels.categories, rows, labels.codes.astype(np.int64))
+
+    def membership(self, units: Units, batches: Units) -> np.ndarray:
+        """The batch that each unit is in."""
+        owners = np.full(len(self.owners), -1) if batches.dim != self.dim else self.owners.copy()
+        owners[batches.rows] = batches.owners
+        names = np.append(batches.labels.to_numpy(object), None)
+        self._one_each(str(batches.dim), names[owners[units.rows]], units)
+        return owners[units.rows][units.firsts]
+
+    def points(self) -> Points:
+        """Each row's experiment, and its value in the first ``along`` column."""
+        along, index = self.by_row(self.along[0]) if self.along else None, self._frame.index
+        return Points(self.owners, along, lambda i: f"row {index[i]}", *self.along[:1])
+
+    def per(self, name: str, units: Units) -> np.ndarray:
+        """A column of conditions, with one value for each unit."""
+        first = self._one_each(name, self.by_row(name, units.rows), units)
         # Blank rows or text may have made floats of a count that the simulator loops over.
         untidy = len(self._frame) < len(self.source) or self._column(name).dtype.kind != "f"
         if (
@@ -113,39 +163,68 @@ class Table:
             return first.astype(np.int64)
         return first
 
-    def vectors(self, name: str) -> np.ndarray | list[np.ndarray]:
-        """An ``along`` column as one vector per experiment: a matrix, or a ragged list."""
-        values = self.by_row(name)
-        values = values if values.dtype.kind == "U" else values.astype(float)
+    def vectors(self, values: Any) -> Any:
+        """Values for every row as one vector per experiment: a matrix, or a ragged list."""
+        values = values if np.dtype(values.dtype).kind == "U" else values.astype("float64")
         if np.ptp(self.lengths) == 0:
-            return values.reshape(len(self.lengths), -1)
-        return np.split(values, self.starts[1:])
+            return values.reshape((len(self.lengths), int(self.lengths[0])))
+        return [
+            values[start : start + n] for start, n in zip(self.starts, self.lengths, strict=True)
+        ]
 
-    def experiments(self) -> pd.DataFrame:
-        """The table with one row per experiment, for a function of the table."""
-        return self._view(self.starts, self.by_experiment)
+    def view(self, units: Units) -> tuple[pd.DataFrame, dict[str, ValueError]]:
+        """The table with one row per unit, and the error of each column that it leaves out."""
+        kept, errors = {}, {}
+        for name in dict.fromkeys(self._frame.columns):
+            try:
+                kept[name] = self._viewed(name, units)
+            except ValueError as error:
+                errors[name] = error
+        return pd.DataFrame(kept, pd.RangeIndex(len(units))), errors
 
-    def rows(self, rows: np.ndarray) -> pd.DataFrame:
-        """The chosen rows, for a function of the table."""
-        return self._view(rows, lambda name: self.by_row(name, rows))
+    def apply(self, function: Callable[..., Any], units: Units, options: Mapping[str, Any]) -> Any:
+        """Call a function with the view. A column that it does not use may hold anything."""
+        frame, errors = self.view(units)
+        try:
+            return function(frame, **options)
+        except (KeyError, AttributeError, NameError) as error:
+            words = str(error).replace("Column not found: ", "'")
+            for name, reason in errors.items():
+                if f"'{name}'" in words:
+                    raise reason from None
+            error.add_note(f"The table of this function has the columns {list(frame)}.")
+            raise
 
-    def _view(self, rows: np.ndarray, clean: Callable[[str], np.ndarray]) -> pd.DataFrame:
-        frame = self._frame.iloc[rows].reset_index(drop=True)
-        if self._experiment is not None:  # ordered, so that groupby keeps the model's order
-            codes = self.owners[rows]
-            frame[self._experiment] = pd.Categorical.from_codes(codes, self.labels, ordered=True)
-        experiment = self._experiment
+    def _viewed(self, name: str, units: Units) -> Any:
+        if name == self._experiment:  # ordered, so that groupby keeps the model's order
+            codes = self.membership(units, self.experiments)
+            return pd.Categorical.from_codes(codes, self.labels, ordered=True)
+        column = self._column(name).iloc[units.rows]
+        if not columns.is_other_than_numbers(column):
+            return self.per(name, units)
+        self._one_each(name, columns.text(column).to_numpy(object), units)
+        if (blank := columns.text(column) == "").any():
+            raise ValueError(
+                f"The column {name!r} is empty in row {columns.first_row(blank)}. Fill it in."
+            )
+        cells = column.iloc[units.firsts].reset_index(drop=True)
+        return (
+            cells
+            if column.dtype.kind in "mM" or column.dtype == "category"
+            else columns.text(cells)
+        )
 
-        class Checked(pd.DataFrame):
-            """Cleans a column when it is read, so that unused columns may hold anything."""
-
-            def __getitem__(self, key: Any) -> Any:
-                for name in key if isinstance(key, list) else [key]:
-                    if isinstance(name, str) and name != experiment:
-                        self[name] = clean(name)
-                return super().__getitem__(key)
-
-        return Checked(frame)
+    def _one_each(self, name: str, values: np.ndarray, units: Units) -> np.ndarray:
+        first = values[units.firsts]
+        if (differs := values != first[units.owners]).any():
+            i = differs.argmax()
+            advice = "Add it to `along`, or give" if units.dim == self.dim else "Give"
+            raise VaryingColumn(
+                f"The column {name!r} varies within {units.describe(units.owners[i])}: it is "
+                f"{first[units.owners[i]]}, but {values[i]} in row "
+                f"{self._frame.index[units.rows[i]]}. {advice} each {units.dim} one value."
+            )
+        return first
 
     def _column(self, name: str) -> pd.Series:
         names = list(self._frame.columns)
@@ -197,7 +276,7 @@ class Table:
         return np.lexsort([owners, *keys, *ties][::-1])
 
 
-def _as_frame(source: Any, needed: Sequence[str]) -> pd.DataFrame:
+def as_frame(source: Any, needed: Sequence[str]) -> pd.DataFrame:
     if isinstance(source, xr.Dataset):
         source = source.to_dataframe().reset_index()
     if not isinstance(source, pd.DataFrame):

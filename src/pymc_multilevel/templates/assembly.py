@@ -1,0 +1,223 @@
+"""The PyMC model of a template for one table, and its parts."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
+
+from ..distributions.centering import Plan
+from ..distributions.dependence import Points
+from ..distributions.error_law import ErrorLaw
+from ..distributions.noise import Noise
+from ..forward.model import ForwardModel
+from ..simulation.signature import suggest
+from . import noise_free
+from .pilot import choose_centering
+from .population import Correlated, Population
+from .table import Table, Units
+from .unknowns import Unknowns
+
+if TYPE_CHECKING:
+    from .multilevel import Multilevel
+
+
+@dataclass(frozen=True)
+class Output:
+    """One output at some rows of the table."""
+
+    rows: np.ndarray
+    mean: Any
+    law: ErrorLaw | None = None
+    data: np.ndarray | None = None
+
+
+class Assembly:
+    """A model under construction. `observe` completes it for data, and `forecast` for none.
+
+    Parameters
+    ----------
+    template : Multilevel
+    table : Table
+    stand_in : callable, optional
+        See `Unknowns`.
+    domains : dict, optional
+        The domain that each output's discrepancy had in an earlier fit.
+    """
+
+    def __init__(
+        self,
+        template: "Multilevel",
+        table: Table,
+        stand_in: Callable[[str, Any, Units], Any] = lambda *_: None,
+        domains: Callable[[str], Any] = lambda _: None,
+    ) -> None:
+        self.template, self.table, self._domains = template, table, domains
+        self.model = pm.Model(coords={table.dim: table.labels}, model=None)
+        self.unknowns = Unknowns(table, self._plan, stand_in)
+        self.inputs: dict[Any, Any] = {}
+        self.outputs: dict[str, Output] = {}
+        #: Draws of the shared variables that take the place of their priors.
+        self.earlier: xr.Dataset | None = None
+        self._is_observed = False
+
+    def observe(self) -> "Assembly":
+        """Add the unknowns, and the likelihood of the table's measurements."""
+        table, observed = self.table, self.template.observed
+        with self.model as model:
+            if self.template.is_noise_free:
+                self._add_inputs(integrate=True)
+                noise_free.observe(list(observed), self._shaped(), self.inputs, table, True)
+                return self
+            self._add_inputs()
+            for name, mean in self.simulate(self.inputs).items():
+                noise, data = observed[name], table.measurements(name)
+                assert noise is not None
+                rows = np.flatnonzero(~np.isnan(data))
+                points = table.points().take(rows)
+                mean = mean if len(rows) == len(data) else mean[rows]
+                law = self._law(name, noise, rows)
+                mean = noise.corrected(name, mean, points, self._domain(name, noise))
+                if len(rows):
+                    data = noise.checked(name, data[rows], points)
+                    model.add_coord(f"{name}_row", table.row_labels[rows])
+                    law.register(name, mean, rows.shape, observed=data, dims=f"{name}_row")
+                    self.outputs[name] = Output(rows, mean, law, data)
+            used = {dim for dims in model.named_vars_to_dims.values() for dim in dims}
+            if self.template.experiment and table.dim not in used:
+                # No variable carries the labels, which a later update must know.
+                pm.Data(f"{table.dim}_rows", table.lengths, dims=table.dim)
+        self._is_observed = True
+        return self
+
+    def forecast(self, noise: bool = True, discrepancy: bool = True) -> "Assembly":
+        """Add the unknowns, and find each output at every row."""
+        rows = np.arange(len(self.table.owners))
+        with self.model:
+            self._add_inputs()
+            for name, mean in self.simulate(self.inputs).items():
+                own = self.template.observed[name]
+                if own is not None and discrepancy:
+                    mean = own.corrected(name, mean, self.table.points(), self._domain(name, own))
+                self.outputs[name] = Output(rows, mean)
+                if own is not None and noise:
+                    self.outputs[name] = replace(self.outputs[name], law=self._law(name, own, rows))
+        return self
+
+    def simulate(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The simulator's outputs, each with one element for each row of the table."""
+        forward, table, names = self._shaped(), self.table, list(self.template.observed)
+        inputs = dict(inputs)
+        if table.along and not isinstance(forward, ForwardModel) and not forward.output_shape:
+            # A surrogate has scalar inputs, so it is evaluated row by row.
+            inputs = {name: self._per_row(name, value) for name, value in inputs.items()}
+        outputs = forward(**inputs)
+        if not isinstance(outputs, dict):
+            outputs = dict.fromkeys(names, outputs)
+        if missing := [name for name in names if name not in outputs]:
+            raise ValueError(
+                f"The simulator has no output {missing[0]!r}. "
+                + suggest(missing[0], outputs, "outputs")
+            )
+        return {name: _by_row(name, pt.as_tensor(outputs[name]), table) for name in names}
+
+    def core_dims(self, name: str) -> list[str]:
+        """The dimensions that an input has within one experiment."""
+        given, value = self.template.each_input[name], self.inputs.get(name)
+        per_row = name in self.unknowns.calls and self.unknowns.calls[name][1].dim is None
+        if per_row or (isinstance(given, str) and given in self.table.along):
+            return ["along"]
+        if isinstance(given, str | Population):
+            return []
+        # A function gives one value per experiment, or one for all; the rest are shared.
+        return [f"{name}_{axis}" for axis in range(callable(given), np.ndim(value))]
+
+    def _add_inputs(self, integrate: bool = False) -> None:
+        unknowns = self.unknowns
+        for key, value in self.template.inputs.items():
+            first = value.populations[0] if isinstance(value, Correlated) else value
+            if integrate and isinstance(first, Population) and first.by in (None, self.table.dim):
+                self.inputs[key] = unknowns.integrated(key, value)
+            elif isinstance(value, Correlated):
+                self.inputs |= unknowns.resolve_joint(key, value)
+            else:
+                self.inputs[key] = unknowns.resolve(key, value, self.table.experiments, True)
+
+    def _law(self, name: str, noise: Noise, rows: np.ndarray) -> ErrorLaw:
+        table, parameters = self.table, {}
+        for key, given in noise.parameters.items():
+            value = self.unknowns.resolve(f"{name}_{key}", given, table.each_row(rows))
+            if value.ndim and not (isinstance(given, str | Population) or callable(given)):
+                raise ValueError(
+                    f"The `{key}` of {name!r} is an array. In a template, give a value per "
+                    "measurement as a column, and an unknown per group as a Population with `by`."
+                )
+            parameters[key] = value
+        points, covariance = table.points(), noise.covariance if len(rows) else None
+        if callable(covariance):
+            covariance = [
+                np.asarray(table.apply(covariance, table.each_row(own), {}))
+                for own in points.groups()
+            ]
+        return noise.law(name, parameters, points, rows, covariance)
+
+    def _domain(self, name: str, noise: Noise) -> Any:
+        """The range of every row, measured or not, unless an earlier fit has settled it."""
+        if noise.discrepancy is None or noise.discrepancy.domain is not None:
+            return None
+        if (domain := self._domains(name)) is not None:
+            return domain
+        points: Points = self.table.points()
+        along = points.coordinates(f"The discrepancy of {name!r}")
+        return along.min(), along.max()
+
+    def _per_row(self, name: str, value: Any) -> Any:
+        if self.core_dims(name) == ["along"]:
+            return np.concatenate(value) if isinstance(value, list) else value.ravel()
+        return value[self.table.owners] if value.ndim else value
+
+    def _shaped(self) -> Any:
+        """The simulator with output names, and with a signature unless it has its own."""
+        forward, table = self.template.forward, self.table
+        if not isinstance(forward, ForwardModel):
+            return forward
+        outputs = forward.outputs or tuple(self.template.observed)
+        if forward.signature is not None:
+            return forward.with_signature(forward.signature, outputs)
+        dims = dict.fromkeys(forward.names, "")
+        dims |= {name: ",".join(self.core_dims(name)) for name in self.template.each_input}
+        output = "along" if "along" in dims.values() else str(table.lengths[0]) * bool(table.along)
+        sides = dims.values(), [output] * len(outputs)
+        signature = "->".join(",".join(f"({part})" for part in side) for side in sides)
+        return forward.with_signature(signature, outputs)
+
+    def _plan(self, name: str) -> Plan:
+        # PyMC applies a transform as soon as it is given one, but only to learn a type.
+        return self._plans.get(name, Plan(True)) if self._is_observed else Plan(True)
+
+    @cached_property
+    def _plans(self) -> dict[str, Plan]:
+        try:
+            return choose_centering(self)
+        except Exception as error:
+            return dict.fromkeys(self.unknowns.levels, Plan(True, errors=[error]))
+
+
+def _by_row(name: str, output: Any, table: Table) -> Any:
+    """Spread an output over the rows: it is per row, per experiment, or the same for all."""
+    count, rows, shape = len(table.labels), len(table.owners), output.type.shape
+    width = table.lengths[0] if np.ptp(table.lengths) == 0 else -1
+    if table.along and shape == (width,):
+        return output if count == 1 else pt.tile(output, count)
+    if table.along and shape in ((count, width), (rows,)):
+        return output.reshape((rows,))
+    if shape in ((), (count,)):
+        return pt.broadcast_to(output, (count,))[table.owners]
+    raise ValueError(
+        f"The output {name!r} has shape {shape}, but the table has {rows} rows in {count} "
+        "experiments. The simulator must give one value for each row, or for each experiment."
+    )
