@@ -116,6 +116,14 @@ def test_a_program_that_never_succeeds_is_an_error(tmp_path, wrapped):
         forward(np.arange(12.0))
     (tmp_path / "licence").touch()
     assert forward([3.0, 4.0]).tolist() == [3, 4]
+    if not wrapped:  # a later outage costs the stored runs nothing
+        (tmp_path / "licence").unlink()
+        later = pmm.ForwardModel(program, store=forward.store)
+        with pytest.raises(pmm.SimulatorError, match="no licence"):
+            later(np.arange(12.0))
+        (tmp_path / "licence").touch()
+        before = later.runs
+        assert (later([3.0, 4.0]).tolist(), later.runs - before) == ([3, 4], 1)
 
 
 def test_a_bug_in_the_reader_stops_the_job(tmp_path):

@@ -201,6 +201,22 @@ def test_the_spot_check_catches_what_the_fingerprint_cannot(path, monkeypatch, c
     assert pmm.Store(path).simulators()["runs"].tolist() == [3, 3]
 
 
+def test_an_outage_does_not_set_the_runs_aside_but_a_new_shape_does(path, monkeypatch):
+    def build():
+        return pmm.ForwardModel(lambda x: [x] * int(os.environ["N"]), "()->(2)", store=path)
+
+    monkeypatch.setenv("N", "2")
+    build()([1.0, 2.0, 3.0])
+    monkeypatch.delenv("N")
+    forward = build()
+    with pytest.raises(pmm.SimulatorError, match="was to check those in"):
+        forward(1.0)
+    monkeypatch.setenv("N", "2")
+    assert (forward([1.0, 2.0, 3.0]).shape, forward.runs) == ((3, 2), 1)
+    monkeypatch.setenv("N", "3")
+    assert build().with_signature("()->(3)")(1.0).tolist() == [1, 1, 1]
+
+
 def test_the_spot_check_keeps_within_bounds(path):
     seen = []
 
@@ -291,7 +307,27 @@ def test_a_pickled_model_uses_the_same_store(path):
     forward = pmm.ForwardModel(define("def f(x): return -x"), store=path)
     forward([1.0, 2.0])
     copy = pickle.loads(cloudpickle.dumps(forward))
-    assert (copy([2.0, 3.0]).tolist(), forward.runs) == ([-2, -3], 3)
+    assert (copy([2.0, 3.0]).tolist(), forward.runs) == ([-2, -3], 4)  # one is its spot check
+
+
+def test_a_copy_in_a_spawned_chain_files_its_runs_with_the_original(path):
+    source = "import dataclasses\n@dataclasses.dataclass\nclass F:\n k: float\n"
+    forward = pmm.ForwardModel(
+        define(source + " def __call__(s, x): return s.k * x\nf = F(2.0)"), store=path
+    )
+    forward(1.0)
+    job = (
+        "import pickle, sys, numpy as np\n"
+        "from pymc_multilevel.simulation.batch import Batch, Layout\n"
+        "simulator = pickle.load(sys.stdin.buffer)\n"
+        "simulator.run(Batch(Layout(('x',), ((),), ((),), 1), [np.array([3.0])]))\n"
+        "simulator.function.k = 5.0\n"
+        "simulator.run(Batch(Layout(('x',), ((),), ((),), 1), [np.array([4.0])]))"
+    )
+    simulator = cloudpickle.dumps(forward.evaluator.simulator)
+    subprocess.run([sys.executable, "-c", job], input=simulator, check=True, capture_output=True)
+    assert forward.store.table()["y"].tolist() == [2, 6]
+    assert forward.store.table(2)["y"].tolist() == [20]
 
 
 @needs_fork

@@ -200,7 +200,9 @@ def _blame(
     """The error to stop with. Its text holds the traceback, which pickling would drop."""
     where = f"Inputs: {describe(inputs)}"
     if isinstance(error, Unusable):
-        return SimulatorError(f"{name_of(function)} {error}\n{where}", inputs)
+        misfit = SimulatorError(f"{name_of(function)} {error}\n{where}", inputs)
+        vars(misfit)["misfit"] = True  # its cause would say so, but is lost in pickling
+        return misfit
     if isinstance(error, SimulatorError):
         return SimulatorError(f"{name_of(function)}: {error}\n{where}", inputs)
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]

@@ -64,6 +64,10 @@ class Fingerprint:
         self.files = self._files.hexdigest()
         self._done.clear()
 
+    @property
+    def state(self) -> tuple[str, str]:
+        return self.memory, self.files
+
     def __str__(self) -> str:
         return hashlib.sha256((self.memory + self.files).encode()).hexdigest()[:32]
 
@@ -182,9 +186,14 @@ class Fingerprint:
         if isinstance(recipe, str):
             return kind, recipe
         _, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
-        if isinstance(state, dict) and value is getattr(self._function, "__self__", self._function):
-            idle = _tallies(self._function)
-            state = {k: v for k, v in state.items() if not (k in idle and isinstance(v, _TALLIES))}
+        if isinstance(state, dict):
+            is_root = value is getattr(self._function, "__self__", self._function)
+            idle = _tallies(self._function) if is_root else ()
+            state = {
+                name: state[name]
+                for name in sorted(state, key=str)
+                if not (name in idle and isinstance(state[name], _TALLIES))
+            }
         return kind, arguments, state, list(items or ()), list(pairs or ())
 
     def _of_array(self, array: np.ndarray) -> Iterable[Any]:

@@ -53,12 +53,28 @@ class Runner:
         self._unsaved: list[tuple[Shelf, Batch, Outcome]] = []
         #: The keys of the failures that have been counted.
         self._failed: set[bytes] = set()
+        #: In a copy, the fingerprint of the original, by the state in which it arrived.
+        self._inherited: dict[tuple[str, str], str] = {}
         self._has_run = False
         self._process: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        job = dataclasses.replace(self.job, parcel=Parcel(""))
-        return vars(self) | {"job": job, "_seen": None, "_process": None, "_lock": None}
+        glance, shelf = Fingerprint(self.function, glance=True), self.job.shelf
+        # Pickling rebuilds classes, which changes the fingerprint. Unless some of the code will be
+        # imported afresh, the copy is the same simulator all the same, as in a spawned chain.
+        same = shelf and glance.state == self._seen and glance.modules <= {"__main__"}
+        heirloom = (shelf.fingerprint, glance.files) if shelf and same else None
+        job = dataclasses.replace(self.job, parcel=Parcel(""), shelf=None)
+        fresh = {"job": job, "_seen": None, "_process": None, "_lock": None}
+        return vars(self) | fresh | {"_inherited": heirloom}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if state["_inherited"]:
+            fingerprint, files = state["_inherited"]
+            self._inherited = {(Fingerprint(self.function).memory, files): fingerprint}
+        else:
+            self._inherited = {}
 
     def run(self, host: Host, batch: Batch) -> np.ndarray:
         """The flat outputs of a batch."""
@@ -102,6 +118,12 @@ class Runner:
                 self._keep(job.shelf, Batch(layout, one.columns), outcome)
             return outcome.shapes
 
+    def start_over(self) -> None:
+        """Put the failures down to the set-up: make them again, and check the store again."""
+        if self.store is not None:
+            self.store.retry_failures()
+            self.job, self._seen = dataclasses.replace(self.job, shelf=None), None
+
     def close(self) -> None:
         if self.pool is not None:
             self.pool.close()
@@ -118,9 +140,9 @@ class Runner:
             self._flush()
             if not self._active or self._seen is None:
                 glance = Fingerprint(self.function, glance=True)
-                if (glance.memory, glance.files) != self._seen:
+                if glance.state != self._seen:
                     self._renew(host)
-                    self._seen = glance.memory, glance.files
+                    self._seen = glance.state
             self._active += 1
         try:
             yield self.job
@@ -137,7 +159,11 @@ class Runner:
         if self.store is None:
             return
         label, shelf = self.store.label, self.job.shelf
-        fingerprint = str(Fingerprint(self.function) if label is None else label)
+        if label is None:
+            now = Fingerprint(self.function)
+            fingerprint = self._inherited.get(now.state, str(now))
+        else:
+            fingerprint = str(label)
         if shelf is None or shelf.fingerprint != fingerprint or (label and self._seen):
             checks: list[tuple[Batch, Outcome]] = []
             name, holds = name_of(self.function), partial(self._spot_check, host, checks)
@@ -158,8 +184,11 @@ class Runner:
         for _ in range(_CHECKS):
             try:
                 outcome = self._make_one(host, dataclasses.replace(self.job, shelf=None), one)
-            except SimulatorError:  # the runs that are wanted will raise it again, if it lasts
-                break
+            except SimulatorError as error:
+                if hasattr(error, "misfit"):  # its outputs have other shapes now
+                    break
+                error.add_note(f"This run was to check those in {shelf.database.path}.")
+                raise
             slack = 1e-14 * np.abs(np.nan_to_num(old)).max(initial=0)
             if np.allclose(outcome.values, old, rtol=1e-11, atol=slack, equal_nan=True):
                 return True

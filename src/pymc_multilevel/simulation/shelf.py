@@ -39,7 +39,7 @@ class Shelf:
         with database.connected() as connection:
             filled = connection.execute(
                 "SELECT fingerprint, revision FROM simulators WHERE (fingerprint = ? OR name = ?) "
-                "AND EXISTS (SELECT 1 FROM runs WHERE simulator = simulators.id) "
+                "AND EXISTS (SELECT 1 FROM runs WHERE simulator = simulators.id AND key NOTNULL) "
                 "ORDER BY used DESC",
                 (fingerprint, name),
             ).fetchall()

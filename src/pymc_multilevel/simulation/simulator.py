@@ -146,8 +146,8 @@ class Simulator:
         runs, failures = self.ledger.cells[[RUNS, FAILURES]]
         self._succeeded = bool(runs > failures or not np.isnan(values).all())
         if not self._succeeded and failures >= _HOPELESS and self._last_complaint:
-            if self.store is not None:
-                self.store.retry_failures()
+            if self.runner is not None:
+                self.runner.start_over()
             raise SimulatorError(
                 f"{self.name} has failed in all {failures} runs. Check its command, its files "
                 f"and what it reads.\n{self._last_complaint}"
