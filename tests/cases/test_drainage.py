@@ -31,12 +31,12 @@ def test_the_surrogate_knows_its_error(chaos):
 def test_the_likelihoods_are_those_of_the_thesis(chaos, systematic):
     data = drainage.measurements(np.random.default_rng(0))
     model = drainage.calibration(chaos, data, systematic)
-    point = model.initial_point()  # the middle of each range: sigma and the length are 50
     mean, correlation = chaos((drainage.LOWER + drainage.UPPER) / 2), np.eye(601)
     if systematic:
-        point["outflow_discrepancy"] = drainage.TRUE_DISCREPANCY
+        model.set_initval(model["outflow_discrepancy"], drainage.TRUE_DISCREPANCY)
         mean = mean + drainage.discrepancy(drainage.TRUE_DISCREPANCY)
         correlation = np.exp(-np.abs(drainage.STEPS[:, None] - drainage.STEPS) / 50)
+    point = model.initial_point()  # the middle of each range: sigma and the length are 50
     logp = model.compile_fn(model.observedlogp, inputs=model.value_vars, mode="FAST_COMPILE")
     expected = stats.multivariate_normal.logpdf(data, mean, 50**2 * correlation)
     assert logp(point) == pytest.approx(expected)

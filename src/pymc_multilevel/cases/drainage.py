@@ -143,7 +143,7 @@ def run(options: Namespace) -> Outcome:
 
 def _plot(chaos: "pmm.Chaos", data: np.ndarray, draws: dict[str, Any]) -> Figure:
     figure, hours = Figure(figsize=(11, 8), layout="constrained"), STEPS / 30
-    upper, lower = figure.subfigures(2, 1)
+    upper, lower = figure.subfigures(2, 1, squeeze=False)[:, 0]
     left, right = upper.subplots(1, 2, width_ratios=(3, 2))
     left.plot(hours, data, "k.", markersize=2, label="measured")
     marginals = lower.subplots(2, 4).ravel()

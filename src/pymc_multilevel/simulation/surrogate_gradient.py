@@ -2,10 +2,10 @@
 
 Hamiltonian samplers stay exact with any fixed gradient, but a wrong one stalls them without a
 single divergence. So it is watched, at no cost: from one call to the next, the simulator's
-outputs should change as the surrogate's do. If they do not, or the sampler crawls, differences take
-over for a spell, in which the chains reach the posterior. The surrogate then returns, with its Jacobian
-shifted to agree with theirs. The number of spells is bounded, which keeps the chain exact in the
-limit: the last one does not end.
+outputs should change as the surrogate's do. If they do not, or the sampler crawls, differences
+take over for a spell, in which the chains reach the posterior. The surrogate then returns, with
+its Jacobian shifted to agree with theirs. The number of spells is bounded, which keeps the chain
+exact in the limit: the last one does not end.
 """
 
 import logging
@@ -83,7 +83,8 @@ class _Watch:
         thread = threading.get_ident()
         older, old = self._points.get(thread, (x, x))
         self._points[thread] = old, x
-        return bool((np.abs(x - 2 * old + older) < 0.02 * np.abs(x - old)).mean() > 0.5)
+        repeated = np.abs(x - 2 * old + older) < 0.02 * np.abs(x - old)
+        return bool(repeated.sum() > (x != old).sum() / 2)
 
 
 class SurrogateGradient:
