@@ -161,3 +161,13 @@ def test_a_surrogate_stands_in_for_the_simulator():
     chaos = pmm.fit_chaos(x, 3 * x[:, 0] + 4 * x[:, 1], {"a": stats.norm(), "b": stats.norm()})
     logp = pm.logp(pmm.PushForward.dist(chaos, BOTH), 2.0).eval(mode=UNCOMPILED)
     assert logp == pytest.approx(stats.norm(0, 5).logpdf(2))
+
+
+def test_smc_weighs_two_modes():
+    with pm.Model():
+        inputs = {"a": N(0, 0.1), "b": pm.Normal("b", 0.3, 1)}
+        pmm.PushForward("y", lambda a, b: a + b**2, inputs, observed=[1.0])
+        idata = pm.sample_smc(400, chains=2, cores=1, random_seed=1, **QUIET, **FAST)
+    b = np.linspace(-3, 3, 6000)
+    density = stats.norm.pdf(b, 0.3) * stats.norm.pdf(1, b**2, 0.1)
+    assert_mean(idata["posterior"]["b"] > 0, density[b > 0].sum() / density.sum())

@@ -134,7 +134,12 @@ def run(options: Namespace) -> Outcome:
 
 
 def sample(model: pm.Model, draws: int, chains: int, seed: int, **options: Any) -> Any:
-    """Sequential Monte Carlo, which weighs the modes that a single chain would not cross."""
+    """Sequential Monte Carlo, which weighs the modes that a single chain would not cross.
+
+    An augmented model has too many unknowns for it. There each NUTS chain stays in one mode.
+    """
+    if "p1" in model.named_vars:
+        return pm.sample(draws, tune=draws, chains=chains, model=model, random_seed=seed, **options)
     return pm.sample_smc(draws, chains=chains, model=model, random_seed=seed, **options)
 
 
@@ -143,7 +148,7 @@ def _plot(results: dict[str, Any], truth: dict[str, float] | None, standing_in: 
     for axes, (name, ends) in zip(figure.subplots(2, 4).flat, INTERVALS.items(), strict=True):
         for label, idata in results.items():
             draws = az.extract(idata, var_names=name).to_numpy()
-            axes.hist(draws, 25, ends, density=True, histtype="step", label=label)
+            axes.hist(draws, 25, range=ends, density=True, histtype="step", label=label)
         axes.axhline(1 / np.ptp(ends), color="grey", linestyle=":", label="prior interval")
         if truth:
             axes.axvline(truth[name], color="black", linestyle="--", label="truth")

@@ -72,10 +72,25 @@ def _roots(groups: Propagation, rule: Rule, y: TensorVariable, group: Any) -> Te
     shapes = pt.broadcast_to(shapes, (groups.experiments, 2 * rule.bounded))
     density = LogDensity(roots.log_density, roots.pullback)
     logp = density(sheets[..., 0], y[:, 0], shapes, log_weights, group)
+    if rule.bounded and others:
+        logp = pt.switch(pt.isneginf(logp), _beyond(sheets[..., 0], y[:, 0], group), logp)
     if rule.bounded:
         shapes = pt.switch(shapes > 0, shapes, np.nan)
         logp = logp + (pt.gammaln(shapes.sum(axis=1)) - pt.gammaln(shapes).sum(axis=1))[group]
     return logp
+
+
+def _beyond(lines: TensorVariable, y: TensorVariable, group: Any) -> TensorVariable:
+    """A negligible density for observations that lines of finite length do not reach.
+
+    Further lines might reach them. Unlike zero, it lets a chain start there and find its way in.
+    """
+    ends = pt.concatenate([lines[..., 0], lines[..., -1]], axis=1)
+    low = pt.switch(pt.isnan(ends), 1e150, ends).min(axis=1)[group]
+    high = pt.switch(pt.isnan(ends), -1e150, ends).max(axis=1)[group]
+    width = abs(high - low) + 1e-100
+    gap = pt.maximum(y - high, low - y) / width
+    return pt.switch((gap > 0) & (low < high), -50 - 100 * gap - pt.log(width), -np.inf)
 
 
 def _slopes(groups: Propagation, rule: Rule) -> tuple[TensorVariable, TensorVariable]:

@@ -16,12 +16,11 @@ from .table import Table
 
 
 def observe(
-    names: Sequence[str], forward: Any, inputs: Mapping[Any, Any], table: Table, measured: bool
+    names: Sequence[str], forward: Any, inputs: Mapping[Any, Any], table: Table, _: bool = True
 ) -> None:
     """Add one `PushForward` of all the outputs ``names`` to the current model.
 
     It has one row per experiment, and is named after its outputs, joined by underscores.
-    Without measurements, each name is a variable with one element per row of the table.
     """
     count, length = len(table.labels), int(table.lengths[0])
     if np.ptp(table.lengths) or (length > 1 and not table.along):
@@ -31,12 +30,6 @@ def observe(
             "extra rows, or give the output a Noise."
         )
     joint = "_".join(names)
-    if not measured:
-        whole = _Columns(forward, tuple(names), np.arange(len(names) * length), vector=True)
-        draws = PushForward(f"{joint}_output", whole, inputs, size=count)
-        for i, name in enumerate(names):
-            pm.Deterministic(name, draws[:, i * length : (i + 1) * length].ravel())
-        return
     data = np.hstack([table.measurements(name).reshape(count, length) for name in names])
     columns = np.flatnonzero(~np.isnan(data).all(axis=0))
     if len(gaps := np.argwhere(np.isnan(data[:, columns]))):
