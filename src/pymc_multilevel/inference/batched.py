@@ -8,13 +8,22 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pytensor.compile.mode import Mode
-from pytensor.graph.replace import clone_replace, vectorize_graph
+from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.basic import in2out
-from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.tensor import TensorVariable
 
 #: On a batch NumPy is fast enough, and a whole fit takes less time than compiling would.
 NUMPY = Mode(linker="py", optimizer="fast_compile").including("canonicalize", "stabilize")
+_AS_IT_IS = Mode(linker="py", optimizer="merge")
+
+
+def _keep_shape(old: Variable, new: Variable) -> Variable:
+    """Vectorising can forget that a dimension has length one, and then it no longer broadcasts."""
+    if not isinstance(old, TensorVariable) or 1 not in old.type.shape:
+        return new
+    return pt.specify_shape(new, (None,) * (new.ndim - old.ndim) + old.type.shape)
 
 
 class Batched:
@@ -29,15 +38,24 @@ class Batched:
     @cached_property
     def _function(self) -> Callable[[np.ndarray], list[np.ndarray]]:
         # A bad parameter must reject its own point only, so its check goes before vectorising.
-        checks = in2out(local_check_parameter_to_ninf_switch)
-        outputs = rewrite_graph(clone_replace(self.outputs), include=(), custom_rewrite=checks)
+        graph = FunctionGraph(outputs=self.outputs, clone=True, copy_inputs=False)
+        in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
+        # Simplifying is far quicker here, where all shapes are known, than after vectorising.
+        NUMPY.optimizer.rewrite(graph)
         points = pt.tensor("points", shape=(None, *self.point.type.shape), dtype="float64")
-        many = vectorize_graph(outputs, {self.point: points})
+        batched = {self.point: points}
+        for node in graph.toposort():
+            if replacements := {x: batched[x] for x in node.inputs if x in batched}:
+                outputs = vectorize_graph(node.outputs, replacements)
+                batched.update(
+                    zip(node.outputs, map(_keep_shape, node.outputs, outputs), strict=True)
+                )
+        many = [batched.get(x, x) for x in graph.outputs]
         many = [
             new if new.ndim > old.ndim else pt.broadcast_to(new, (points.shape[0], *new.shape))
-            for new, old in zip(many, outputs, strict=True)
+            for new, old in zip(many, graph.outputs, strict=True)
         ]
-        return pytensor.function([points], many, mode=NUMPY, on_unused_input="ignore")
+        return pytensor.function([points], many, mode=_AS_IT_IS, on_unused_input="ignore")
 
     @np.errstate(all="ignore")
     def __call__(self, points: np.ndarray) -> list[np.ndarray]:

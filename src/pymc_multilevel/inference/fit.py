@@ -239,7 +239,7 @@ def _mean(rule: Quadrature, values: np.ndarray) -> Estimate:
 
 
 def largest_error(rule: Quadrature, moments: np.ndarray) -> float:
-    """`Fit.error`, from `Quadrature.moments`. A variable with no spread and no error is a constant."""
+    """`Fit.error`, from `Quadrature.moments`. With no spread and no error, a value is constant."""
     with np.errstate(all="ignore"):
         relative = np.where(moments[2:] == 0, 0.0, moments[2:] / moments[1])
     return float(np.nan_to_num(np.r_[relative.ravel(), rule.log_mass_error], nan=np.inf).max())

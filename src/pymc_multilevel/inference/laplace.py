@@ -7,21 +7,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
-from scipy import linalg, sparse
+from scipy import special
 
 from ..errors import FidelityError
 from ..numerics.ascent import Peak
 from ..numerics.designs import Seed, normal_sobol
 from ..numerics.frames import Frame, log_density
-from ..numerics.quadrature import Quadrature
+from ..numerics.quadrature import REPLICATES, Quadrature
 from .fit import Fit, frozen, require_count, require_tolerance
-from .modes import find_modes, log_claims
-from .refinement import join
+from .modes import find_modes
+from .refinement import join, require_mass
 from .target import Target
 
 MAX_UNKNOWNS = 1000
 _CHECKS = 256
-_NODES = 2048
+_STEP = 1e-3
+_NODES = 512
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,17 @@ class LaplaceFit(Fit):
 
     @property
     def curvature(self) -> pd.DataFrame:
-        """Minus the Hessian of the log-density at the mode, in the unconstrained coordinates."""
-        factor, labels = self._pieces[0].frame.factor, self._target.labels
-        matrix = linalg.cho_solve((factor, True), np.eye(len(factor)))
-        return pd.DataFrame(matrix, *[labels if len(labels) == len(matrix) else None] * 2)
+        """Minus the Hessian of the log-density at the mode, converted to the variables' units.
+
+        For variables without constraints, it is the inverse of the covariance.
+        """
+        frame, labels = self._pieces[0].frame, self._target.labels
+        steps = _STEP * np.eye(len(frame))
+        ahead, behind = (self._target.flat_values(frame.points(x)) for x in (steps, -steps))
+        axes = (ahead - behind) / (2 * _STEP)
+        sd = np.linalg.norm(axes, axis=0).clip(min=1e-150)
+        inverse = np.linalg.pinv(axes / sd, rcond=1e-9) / sd[:, None]
+        return pd.DataFrame(inverse @ inverse.T, labels, labels)
 
 
 def fit_laplace(
@@ -91,17 +99,17 @@ def fit_laplace(
     --------
     >>> import pymc as pm, pymc_multilevel as pmm
     >>> with pm.Model():
-    ...     y = pm.Poisson("y", pm.Gamma("rate", 2.0, 1.0), observed=[9, 12, 7])
+    ...     y = pm.Normal("y", 2 * pm.Normal("level"), 1.0, observed=5.0)
     ...     fit = pmm.fit_laplace(random_seed=1)
-    >>> print(f"{fit.mode['rate']:.2f}")
-    7.50
+    >>> print(f"{fit.mode['level']:.2f} {fit.curvature.loc['level', 'level']:.2f}")
+    2.00 5.00
     """
     require_tolerance(tolerance)
     require_count(starts=starts)
     target, rng = Target(model, "fit_laplace", MAX_UNKNOWNS), np.random.default_rng(random_seed)
     peaks = find_modes(target, starts, rng)
-    pieces = [_approximate(target, peaks, mode, rng) for mode in range(len(peaks))]
-    fit = LaplaceFit.of(target, pieces, join(peaks, pieces))
+    pieces = [_approximate(peak, rng) for peak in peaks]
+    fit = LaplaceFit.of(target, pieces, _checked(join(peaks, pieces), target, peaks, rng))
     if not fit.error <= tolerance:
         cause = (
             "is not normal enough"
@@ -117,18 +125,34 @@ def fit_laplace(
     return fit
 
 
-def _approximate(target: Target, peaks: list[Peak], mode: int, rng: np.random.Generator) -> _Normal:
-    frame, log_mass = peaks[mode].frame, peaks[mode].log_mass
-    # Mirrored and whitened nodes integrate every cubic exactly.
-    half = normal_sobol(_NODES, len(frame), rng)
-    half, _ = Frame.of(np.zeros(len(frame)), half.T @ half / _NODES).scores(half)
-    nodes = frame.points(np.vstack([half, -half]))
-    log_values, weights = log_mass + log_density(frame, nodes), np.full(len(nodes), 0.5 / _NODES)
-    rule = Quadrature(log_mass, nodes, log_values, weights, sparse.csr_array((0, len(nodes))))
+def _nodes(count: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """Normal points, mirrored and whitened so that they integrate every cubic exactly."""
+    half = normal_sobol(count, size, rng)
+    half, _ = Frame.of(np.zeros(size), half.T @ half / count).scores(half)
+    return np.vstack([half, -half])
 
-    wider = Frame(frame.centre, frame.factor * np.sqrt(1 + 1 / np.sqrt(len(frame))))
-    points = wider.points(normal_sobol(_CHECKS, len(frame), rng))
-    crowding = log_density(wider, points) + np.log(_CHECKS)
-    true = target.log_density(points) + log_claims(peaks, points)[mode] - log_mass - crowding
-    residuals = np.exp(true.clip(max=100)) - np.exp(log_density(frame, points) - crowding)
-    return _Normal(frame, rule.checked(points, residuals))
+
+def _approximate(peak: Peak, rng: np.random.Generator) -> _Normal:
+    frame, log_mass = peak.frame, peak.log_mass
+    count = max(_NODES, len(frame) + 32)
+    nodes = frame.points(np.vstack([_nodes(count, len(frame), rng) for _ in range(REPLICATES)]))
+    groups, log_values = np.arange(REPLICATES).repeat(2 * count), log_density(frame, nodes)
+    rule = Quadrature.sampled(nodes, log_mass + log_values, np.full(len(nodes), log_mass), groups)
+    return _Normal(frame, rule)
+
+
+def _checked(
+    rule: Quadrature, target: Target, peaks: list[Peak], rng: np.random.Generator
+) -> Quadrature:
+    """Add the difference between the posterior and its approximation on one importance sample."""
+    widening = np.sqrt(1 + 1 / np.sqrt(target.size))
+    frames = [Frame(peak.frame.centre, widening * peak.frame.factor) for peak in peaks]
+    points = np.vstack([frame.points(normal_sobol(_CHECKS, target.size, rng)) for frame in frames])
+    crowding = special.logsumexp([log_density(frame, points) for frame in frames], axis=0)
+    true = target.log_density(points) - crowding
+    require_mass(true)
+    parts = [peak.log_mass + log_density(peak.frame, points) for peak in peaks]
+    own = special.logsumexp(parts, axis=0) - crowding
+    residuals = special.softmax(true) - special.softmax(own)
+    error = np.hypot(special.logsumexp(true) - special.logsumexp(own), np.linalg.norm(residuals))
+    return rule.with_mass(rule.log_mass, np.expm1(min(error, 300))).checked(points, residuals)

@@ -18,12 +18,19 @@ _PRIOR_DRAWS = 256
 _NEGLIGIBLE = 1e-7
 #: The degrees of freedom of the Student densities by which modes claim their surroundings.
 _CLAIM = 20
+#: Where to look for a valley on the way from a lower peak to a higher one.
+_PROBES = np.array([0.01, 0.03, 0.1, 0.3, 0.5, 0.7, 0.9])[:, None]
 
 
 def find_modes(
-    target: Target, starts: int, rng: np.random.Generator, prior: bool = False
+    target: Target,
+    starts: int,
+    rng: np.random.Generator,
+    budget: float = np.inf,
+    prior: bool = False,
 ) -> list[Peak]:
     """The modes of the posterior, or of the prior, that matter; the heaviest first."""
+    target.budget = budget
     draws = target.draw_prior(max(_PRIOR_DRAWS, 4 * starts), rng)
     spread = stats.iqr(draws, axis=0, scale="normal")
     spread = np.where(spread > 0, spread, 1.0)
@@ -48,14 +55,14 @@ def find_modes(
         for other in peaks:
             if other.frame.squared_distance(peak.frame.centre) < 0.25:
                 return True
-            between = np.linspace(peak.frame.centre, other.frame.centre, 9)[1:-1]
+            between = peak.frame.centre + _PROBES * (other.frame.centre - peak.frame.centre)
             if density(between).min() > min(peak.height, other.height) - 1e-3:
                 return True
         return False
 
     for end in sorted(ends, key=lambda end: -end.height):
         if np.isfinite(end.height) and not is_known(end):
-            peak = polish(slopes, end, 10 * spread, limit)
+            peak = polish(slopes, end, 10 * spread)
             if not is_known(peak):
                 peaks.append(peak)
     if not peaks:
@@ -64,6 +71,7 @@ def find_modes(
             f"{len(draws)} prior draws. Look for the cause with model.debug(), or give the "
             "variables an `initval` at which the simulator has an answer."
         )
+    target.budget = np.inf
     best, *others = sorted(peaks, key=lambda peak: -peak.log_mass)
     return [best, *(peak for peak in others if _matters(peak, best))]
 

@@ -12,8 +12,9 @@ from scipy.special import ndtr
 
 from ..numerics.designs import Seed, growing_design
 from ..numerics.frames import Design, Frame, Proposal
+from ..numerics.map_choice import choose_map, variance_diagnostic
 from ..numerics.quadrature import Quadrature
-from ..numerics.root_expansion import Reference, RootExpansion, fit_root, highest_degree
+from ..numerics.root_expansion import Reference, RootExpansion, RootFit, fit_root, highest_degree
 from .fit import Fit, require_count, require_tolerance
 from .modes import find_modes
 from .refinement import LogDensity, refine, require_mass
@@ -22,6 +23,7 @@ from .target import Target
 MAX_UNKNOWNS = 12
 #: Quadrature nodes per replicate, at least. They cost no likelihood evaluation.
 _NODES = 4096
+_OUTERMOST = 3
 
 
 @dataclass(frozen=True)
@@ -59,30 +61,58 @@ class _Refiner:
 
     def refine(self, allowance: int, shortfall: float) -> _Expanded:
         size, design = len(self.frame), self.design
-        if design:
-            count = min(allowance, int(len(design) * np.clip(shortfall / 2, 0.5, 1)))
-            degree = highest_degree(size, len(design) + count)
-            reference = self.reference if self.reference.boxed.any() else self._choices(degree)[0]
-            # Higher degrees reach further out, and the design has to follow them.
-            self._extend(reference, count, (1 + 2 * degree / (size + 1)) ** 0.35)
-        else:
-            count = min(allowance, 256 * size + 192 * (size > 1))
-            degree, width = highest_degree(size, count), 1 + 1.5 / size
+        if not design:
+            count, width = min(allowance, 256 * size + 192 * (size > 1)), 1 + 1.5 / size
+            degree = highest_degree(size, count)
             self._extend(self._choices(degree)[0], count // 6, width)  # corrects the frame
             self._extend(self._choices(degree)[-1], count - count // 6, width)
-        fits = [fit_root(design, each, degree, self.rng) for each in self._choices(degree)]
-        expansion, residuals, doubt, _ = min(fits, key=lambda fit: fit.loss)
-        self.reference = expansion.reference
+            self.fit = self._best(self._choices(degree))
+        else:
+            growth = 0.5 if self._bend() else np.clip(shortfall / 2, 0.5, 1)
+            count = min(allowance, int(growth * len(design)))
+            degree, reference = (
+                highest_degree(size, len(design) + count),
+                self.fit.expansion.reference,
+            )
+            if reference.curved:
+                self._extend(reference, count, 1 + 0.75 / size)
+            else:  # higher degrees reach further out, and the design has to follow them
+                self._extend(reference, count, (1 + 2 * degree / (size + 1)) ** 0.35)
+            self.fit = self._best([reference] if reference.curved else self._choices(degree))
         self.reliable = design.weights @ design.weights < 1 / (10 + size)
+        return self._assess()
 
-        proposal = self._proposal(self.reference, 1 + 1.5 / size)
+    def _best(self, references: list[Reference]) -> RootFit:
+        fits = (fit_root(self.design, reference, self.rng) for reference in references)
+        return min(fits, key=lambda fit: fit.loss)
+
+    def _bend(self) -> bool:
+        """Take a transport map as the reference, if that does much better on the design so far."""
+        if self.fixed:
+            return False
+        present = self.fit.expansion.reference
+        to_beat = variance_diagnostic(present.mapping, self.design, slice(None)) / 2
+        if not (mapping := choose_map(self.design, self.frame, self.rng, to_beat)):
+            return False
+        fit = self._best([Reference(mapping, self.bounded & False)])
+        if better := fit.loss < self.fit.loss / 2:
+            self.fit = fit
+        return better
+
+    def _assess(self) -> _Expanded:
+        (expansion, residuals, doubt, _), design = self.fit, self.design
+        reference, size = expansion.reference, len(self.frame)
+        proposal = _proposal(reference, 1 + (0.5 if reference.curved else 1.5) / size)
         nodes = max(_NODES, 1 << (len(design) - 1).bit_length())
         rule = Quadrature.of(expansion.log_density, proposal, nodes, self.rng)
         # Parseval's identity gives the mass; nodes that miss some of it are in error by as much.
         rule = rule.with_mass(expansion.log_mass, abs(np.expm1(rule.log_mass - expansion.log_mass)))
-        far, log_proposal = self._proposal(self.reference, self.width).sobol(nodes, self.rng)
+        far, log_proposal = _proposal(reference, self.width).sobol(nodes, self.rng)
         spurious = np.exp(doubt.log_density(far) - log_proposal - rule.log_mass) / nodes
+        # The mass at the outermost points stands for that of a heavy tail beyond them.
+        outer = np.argsort(self.frame.squared_distance(design.points))[-_OUTERMOST:]
         rule = rule.checked(design.points, residuals).checked(far, spurious)
+        rule = rule.checked(design.points[outer], design.weights[outer])
         return _Expanded(expansion, rule, proposal)
 
     def _choices(self, degree: int) -> list[Reference]:
@@ -96,17 +126,17 @@ class _Refiner:
         masks = [boxed & False, boxed] if boxed.any() else [boxed]
         return [Reference.around(self.frame, mask) for mask in masks]
 
-    def _proposal(self, reference: Reference, width: float) -> Proposal:
-        # In a probit, the width 1.4 is close to the Chebyshev density that suits a Legendre fit.
-        frame = reference.frame
-        return Proposal(Frame(frame.centre, frame.factor * np.where(reference.boxed, 1.4, width)))
-
     def _extend(self, reference: Reference, count: int, width: float) -> None:
-        proposal, self.width = self._proposal(reference, width), width
+        proposal, self.width = _proposal(reference, width), width
         points, _ = proposal.at(self.uniform(count))
         self.design.add(proposal, points, self.density(points))
         require_mass(self.design.log_values)
         self.frame = self.frame.matched(self.design.points, self.design.weights)
+
+
+def _proposal(reference: Reference, width: float) -> Proposal:
+    # In a probit, the width 1.4 is close to the Chebyshev density that suits a Legendre fit.
+    return Proposal(reference.mapping, np.where(reference.boxed, 1.4, width))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -132,7 +162,9 @@ class SpectralFit(Fit):
         return pd.concat(tables, keys=range(len(tables)), names=["mode"])
 
     def marginal(self, *labels: str) -> Callable[..., np.ndarray]:
-        """The marginal density of one or more elements, exactly from the coefficients.
+        """The marginal density of one or more elements, from the coefficients.
+
+        It is in closed form under a normal reference, and by quadrature under a curved one.
 
         Parameters
         ----------
@@ -144,7 +176,7 @@ class SpectralFit(Fit):
         callable
             Takes one array per label, in the variable's own units. The arrays broadcast.
         """
-        coordinates = self._target.coordinates(labels, self._rule.points[:16])
+        coordinates = self._target.coordinates_of(labels, self._rule.points[:16])
         return partial(self._marginal, coordinates, [self._target.labels.index(x) for x in labels])
 
     @np.errstate(all="ignore")
@@ -163,7 +195,7 @@ class SpectralFit(Fit):
             share * piece.expansion.marginal(coordinates, points[:, coordinates])
             for share, piece in zip(self._shares, self._pieces, strict=True)
         )
-        step = 1e-4 * np.linalg.norm(self._pieces[0].expansion.reference.frame.factor, axis=1)
+        step = 1e-4 * self._pieces[0].rule.moments(self._pieces[0].rule.points)[1]
         rise = target.flat_values(points + step) - target.flat_values(points - step)
         stretch = np.abs(rise[:, elements] / (2 * step[coordinates])).prod(axis=1)
         density = np.where(inside & (stretch > 0), density / stretch, 0.0)
@@ -194,7 +226,8 @@ def fit_spectral(
     max_evaluations : int
         The budget of likelihood evaluations, with the search for modes.
     reference : {"adaptive", "prior"}
-        ``"adaptive"`` starts from Laplace's approximation and moves to the posterior's moments.
+        ``"adaptive"`` starts from Laplace's approximation and moves to the posterior's moments,
+        and on to a transport map if the posterior is too curved for that.
         ``"prior"`` stays with the prior, which suits weak data only. It is exactly the prior if
         that is normal, lognormal or uniform, and else Laplace's approximation of it.
     starts : int
@@ -226,7 +259,7 @@ def fit_spectral(
         raise ValueError(f"reference must be 'adaptive' or 'prior', not {reference!r}.")
     target = Target(model, "fit_spectral", MAX_UNKNOWNS, "pmm.fit_transport up to 20, or ")
     rng = np.random.default_rng(random_seed)
-    peaks, fixed = find_modes(target, starts, rng), None
+    peaks, fixed = find_modes(target, starts, rng, max_evaluations), None
     advice = "use pmm.fit_transport, which suits curved and cut-off posteriors."
     if reference == "prior":
         fixed = Reference.around(find_modes(target, 1, rng, prior=True)[0].frame, target.bounded)

@@ -10,56 +10,51 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
-from pymc.logprob.transforms import CircularTransform, IntervalTransform, LogOddsTransform
 from pytensor.compile import SharedVariable
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.replace import clone_replace
-from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorVariable
-from pytensor.tensor.random.type import RandomType
-from scipy import special
 
-from ..distributions.push_forward_ops import FreshScores
+from ..errors import FidelityError
 from ..forward.graph import simulator_calls
-from ..numerics.frames import log_normal
 from ..simulation.ledger import RUNS
 from .batched import NUMPY, Batched
+from .coordinates import Coordinates
+from .suitability import log_prior_excess, refuse_random, refuse_unsuitable
 
 #: A batch holds about this many numbers per intermediate result.
 _ELEMENTS = 2**20
 
 
 class Target:
-    """The unnormalised posterior of a model, with its data as they are now.
-
-    The coordinates are PyMC's unconstrained ones, but for variables between two bounds. Those
-    take the probit in place of the logit: a uniform prior is then exactly normal, and no
-    posterior has the logit's exponential tails.
-    """
+    """The unnormalised posterior of a model in `Coordinates`, with its data as they are now."""
 
     def __init__(self, model: pm.Model | None, method: str, limit: int, instead: str = "") -> None:
         self.model = model = pm.modelcontext(model)
-        _refuse_unsuitable(model, method)
+        refuse_unsuitable(model, method)
         start = model.initial_point(random_seed=0)
         self._shapes = [start[value.name].shape for value in model.value_vars]
-        self.sizes = [math.prod(shape) for shape in self._shapes]
-        self.size = sum(self.sizes)
+        sizes = [math.prod(shape) for shape in self._shapes]
+        self.size = sum(sizes)
         if self.size > limit:
             raise ValueError(
                 f"The model has {self.size:,} unknowns, and {method} takes at most {limit:,}. Use "
                 f"{instead}pm.sample or pmm.sample_emulated, and pmm.fit_bridge for the evidence."
             )
-        self.bounded = np.repeat([_has_two_bounds(model, rv) for rv in model.free_RVs], self.sizes)
-        self.start = self._from_pymc(np.hstack([start[v.name].ravel() for v in model.value_vars]))
+        initial = np.hstack([start[value.name].ravel() for value in model.value_vars])
+        self._coordinates = Coordinates.of(model, sizes, initial)
+        self.start, self.bounded = self._coordinates.from_pymc(initial), self._coordinates.bounded
         self._point = pt.tensor("point", shape=(self.size,), dtype="float64")
         named = model.free_RVs + model.deterministics
+        excess = np.float64(log_prior_excess(model))
         self._logp, self._log_prior, *values = _rewire(
-            [model.logp(), model.varlogp, *model.replace_rvs_by_values(named)],
+            [model.logp() - excess, model.varlogp - excess, *model.replace_rvs_by_values(named)],
             model.value_vars,
             self._shapes,
             self._point,
         )
-        _refuse_random(self._logp, method)
+        refuse_random(self._logp, method)
         self._named = {rv.name: value for rv, value in zip(named, values, strict=True)}
         self.free = tuple(rv.name for rv in model.free_RVs)
         self.observed = {
@@ -77,6 +72,7 @@ class Target:
         self._earlier_runs = self.runs
         #: Likelihood evaluations so far; a gradient counts as the differences it stands for.
         self.evaluations = 0
+        self.budget: float = math.inf
 
     @property
     def runs(self) -> int:
@@ -85,7 +81,7 @@ class Target:
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         """The log of prior times likelihood at points (n, size); -inf where it has no value."""
-        self.evaluations += len(points)
+        self._spend(len(points))
         return self._in_own_coordinates(self._density, points)
 
     def log_prior(self, points: np.ndarray) -> np.ndarray:
@@ -98,12 +94,11 @@ class Target:
         if function is None:
             values, gradients = self._differences(points, prior)
         else:
-            self.evaluations += 0 if prior else len(points) * (1 + self.size)
-            inner, log_stretch = self._to_pymc(points)
+            self._spend(0 if prior else len(points) * (1 + self.size))
+            inner, log_stretch, bend = self._coordinates.to_pymc(points)
             values, gradients = function(inner)
-            values, stretch = values + log_stretch.sum(axis=1), np.exp(log_stretch)
-            bend = np.where(self.bounded, np.tanh(inner / 2) * stretch - points, 0.0)
-            gradients = gradients * stretch + bend
+            values = values + log_stretch.sum(axis=1)
+            gradients = gradients * np.exp(log_stretch) + bend
         usable = np.isfinite(values) & np.isfinite(gradients).all(axis=1)
         return np.where(usable, values, -np.inf), np.where(usable[:, None], gradients, 0.0)
 
@@ -116,7 +111,9 @@ class Target:
             outputs = [self._named[name] for name in names]
             rows = self._rows * (1 if simulator_calls(outputs) else 8)
             self._functions[names] = Batched(self._point, outputs, rows)
-        return dict(zip(names, self._functions[names](self._to_pymc(points)[0]), strict=True))
+        return dict(
+            zip(names, self._functions[names](self._coordinates.to_pymc(points)[0]), strict=True)
+        )
 
     def flat_values(self, points: np.ndarray) -> np.ndarray:
         """The elements (n, elements) of the free variables, in their own units."""
@@ -124,9 +121,9 @@ class Target:
 
     def locate(self, values: np.ndarray) -> np.ndarray:
         """The points at which the free variables have these elements."""
-        return self._from_pymc(self._inverse(values)[0])
+        return self._coordinates.from_pymc(self._inverse(values)[0])
 
-    def coordinates(self, labels: Sequence[str], probes: np.ndarray) -> list[int]:
+    def coordinates_of(self, labels: Sequence[str], probes: np.ndarray) -> list[int]:
         """For each labelled element, the one coordinate that it depends on at some points."""
         if not labels or len(set(labels)) < len(labels) or not set(labels) <= set(self.labels):
             raise ValueError(f"Expected distinct labels out of {self.labels}, not {list(labels)}.")
@@ -226,22 +223,18 @@ class Target:
 
     @np.errstate(invalid="ignore")
     def _in_own_coordinates(self, function: Batched, points: np.ndarray) -> np.ndarray:
-        inner, log_stretch = self._to_pymc(points)
+        inner, log_stretch, _ = self._coordinates.to_pymc(points)
         values = function(inner)[0] + log_stretch.sum(axis=1)
         return np.where(np.isfinite(values), values, -np.inf)
 
-    def _to_pymc(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """PyMC's coordinates, and the logarithm of their derivatives."""
-        inner, log_stretch = np.array(points, float), np.zeros(points.shape)
-        z = points[:, self.bounded]
-        below, above = special.log_ndtr(z), special.log_ndtr(-z)
-        inner[:, self.bounded] = below - above
-        log_stretch[:, self.bounded] = log_normal(z[..., None]) - below - above
-        return inner, log_stretch
-
-    def _from_pymc(self, inner: np.ndarray) -> np.ndarray:
-        probit = -np.sign(inner) * special.ndtri_exp(special.log_expit(-np.abs(inner)))
-        return np.where(self.bounded, probit, inner)
+    def _spend(self, evaluations: int) -> None:
+        if self.evaluations + evaluations > self.budget:
+            raise FidelityError(
+                f"The search for the mode used up max_evaluations={self.budget:,}. Raise it, or "
+                "lower `starts`. If the model is hierarchical its density may have no mode: write "
+                "it non-centred, or use pm.sample and pmm.fit_bridge."
+            )
+        self.evaluations += evaluations
 
 
 def flatten(values: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -265,40 +258,3 @@ def _rewire(
         if isinstance(x, SharedVariable) and isinstance(x, TensorVariable):
             new[x] = pt.constant(x.get_value(), dtype=x.dtype)
     return clone_replace(outputs, new)
-
-
-def _has_two_bounds(model: pm.Model, rv: TensorVariable) -> bool:
-    transform = model.rvs_to_transforms[rv]
-    if isinstance(transform, IntervalTransform):
-        return all(bound is not None for bound in transform.args_fn(*rv.owner.inputs))
-    return isinstance(transform, LogOddsTransform)
-
-
-def _refuse_unsuitable(model: pm.Model, method: str) -> None:
-    if not model.free_RVs:
-        raise ValueError("The model has no unknowns. Its evidence is its likelihood, model.logp().")
-    for rv in model.free_RVs:
-        if not rv.dtype.startswith("float"):
-            raise ValueError(
-                f"{rv.name} is discrete, and {method} needs continuous unknowns. Use pm.sample, "
-                "or pm.sample_smc for the evidence; or sum it out, as pm.Mixture does."
-            )
-        if isinstance(rv.owner.op, pm.Flat | pm.HalfFlat | pm.ICAR):
-            raise ValueError(
-                f"{rv.name} has an improper prior, so the model has no evidence. Give it a proper "
-                "prior, or use pm.sample."
-            )
-        if isinstance(model.rvs_to_transforms[rv], CircularTransform):
-            raise ValueError(
-                f"{rv.name} is an angle, and {method} cannot integrate around a circle. Use "
-                "pm.sample, or pm.sample_smc for the evidence."
-            )
-
-
-def _refuse_random(logp: TensorVariable, method: str) -> None:
-    for x in ancestors([logp]):
-        if isinstance(x.type, RandomType) or (x.owner and isinstance(x.owner.op, FreshScores)):
-            raise ValueError(
-                f"The likelihood is random (pm.Simulator, pm.Minibatch or fresh=True), and {method} "
-                "needs the same value each time. Use pm.sample_smc."
-            )

@@ -1,6 +1,5 @@
 """``fit_transport``: the posterior as a monotone map of a normal distribution."""
 
-import itertools
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,24 +10,19 @@ from scipy import special
 from .._compat import smooth_weights
 from ..numerics.designs import Seed, sobol
 from ..numerics.frames import Design, Frame, Proposal, log_density
+from ..numerics.map_choice import CLOSE_ENOUGH, choose_map, variance_diagnostic
 from ..numerics.quadrature import REPLICATES, Quadrature, resample
-from ..numerics.triangular import Triangular, count_coefficients, fit_map
+from ..numerics.triangular import Triangular
 from .fit import Fit, require_count, require_tolerance
 from .modes import find_modes
 from .refinement import LogDensity, refine, require_mass
 from .target import Target
 
 MAX_UNKNOWNS = 20
-_MAX_DEGREE = 7
-_MAX_COEFFICIENTS = 1800
-#: The most entries in the Jacobian of a fit, which bounds its time and memory.
-_ENTRIES = 8_000_000
 _PARETO_LIMIT = 0.7
 #: Below this variance diagnostic the map's own moments, which are free, are a control variate.
 _CLOSE = 0.2
 _NODES = 2048
-#: Below this one a better map is not worth the points that would be set aside.
-_ENOUGH = 0.001
 
 
 @dataclass(frozen=True)
@@ -72,7 +66,7 @@ class _Refiner:
 
     def __init__(self, density: LogDensity, frame: Frame, rng: np.random.Generator) -> None:
         self.density, self.frame, self.rng = density, frame, rng
-        self.design, self.reliable = Design(len(frame)), False
+        self.design, self.reliable, self.variance = Design(len(frame)), False, np.inf
         self._adopt(Triangular.linear(frame, np.arange(len(frame))))
 
     def _adopt(self, mapping: Triangular) -> None:
@@ -82,8 +76,8 @@ class _Refiner:
 
     def refine(self, allowance: int, shortfall: float) -> _Transported:
         design, size = self.design, len(self.frame)
-        if design and (better := self._better_map()) is not None:
-            self._adopt(better)
+        if design:
+            self._improve()
         wanted = len(design) - self.first or 1 << max(len(design) - 1, 48 * size, 64).bit_length()
         each, skip = min(wanted, allowance) // REPLICATES, (len(design) - self.first) // REPLICATES
         uniform = np.stack([sobol(each, size, seed, skip) for seed in self.scrambles], axis=1)
@@ -100,7 +94,9 @@ class _Refiner:
         _, k = _smoothed(log_weights)
         # Among nearly equal weights k describes rounding, not a tail that matters.
         self.reliable = k < _PARETO_LIMIT or rule.weights.max() * len(points) < 3
-        variance = _variance(self.mapping, design, slice(self.first, None))
+        variance = self.variance = variance_diagnostic(
+            self.mapping, design, slice(self.first, None)
+        )
         if variance < _CLOSE:
             own = partial(log_density, self.mapping)
             nodes = max(_NODES, len(points) // 2)
@@ -112,64 +108,14 @@ class _Refiner:
         degree = self.mapping.degree
         return _Transported(self.density, proposal, degree, rule, points, log_weights, variance, k)
 
-    def _better_map(self) -> Triangular | None:
-        """Raise the degree while the variance falls on held-out points; None if it gains little."""
-        design, size = self.design, len(self.frame)
-        self.frame = self.frame.matched(design.points, design.weights)
-        shuffled = self.rng.permutation(len(design))
-        held, training = np.split(shuffled, [len(design) // 4])
-        worth = 1 / (design.weights @ design.weights)
-        present = _variance(self.mapping, design, held)
-        if present < _ENOUGH and self.reliable:
-            return None
-
-        def fitted(start: Triangular, rows: np.ndarray) -> Triangular:
-            rows = rows[: _ENTRIES // max(len(start.coefficients), 500)]
-            crowding = design.log_crowding[rows] + np.log(len(rows) / len(design))
-            weights = design.weights[rows] / (design.weights[rows].sum() or 1.0)
-            return fit_map(start, design.points[rows], weights, crowding)
-
-        def judged(start: Triangular) -> tuple[float, Triangular]:
-            mapping = fitted(start, training)
-            return _variance(mapping, design, held), mapping
-
-        best = judged(Triangular.linear(self.frame, self.mapping.order))
-        for degree in range(2, _MAX_DEGREE + 1):
-            if count_coefficients(size, degree) > min(
-                _MAX_COEFFICIENTS, len(training) / 2, 2 * worth
-            ):
-                break
-            starts = [best[1].raised()]
-            if degree == 2:  # which variable bends with which decides the degree that is needed
-                starts = [Triangular.linear(self.frame, order).raised() for order in _orders(size)]
-            trial = min(map(judged, starts), key=lambda pair: pair[0])
-            if trial[0] > 0.8 * best[0]:
-                break
-            best = trial
-            if best[0] < _ENOUGH / 2:
-                break
-        if best[0] > present / 2 and self.reliable:
-            return None
-        return fitted(best[1], shuffled)
-
-
-def _orders(size: int) -> list[np.ndarray]:
-    if size <= 3:
-        return [np.array(order) for order in itertools.permutations(range(size))]
-    return [np.arange(size), np.arange(size)[::-1]]
-
-
-@np.errstate(all="ignore")
-def _variance(mapping: Triangular, design: Design, rows: np.ndarray | slice) -> float:
-    """The variance of the log-ratio of the posterior to the map's density (Nagel 2017, 9.24).
-
-    It is taken under the even mixture of the two, so that mass which the map misses counts too.
-    A ratio beyond e**5 counts as that, which keeps the variance finite where runs fail.
-    """
-    own, true = log_density(mapping, design.points[rows]), design.log_values[rows] - design.log_mass
-    weights = special.softmax(np.logaddexp(own, true) - design.log_crowding[rows])
-    ratios = np.nan_to_num(true - own).clip(-5, 5)
-    return float(np.nan_to_num(weights @ (ratios - weights @ ratios) ** 2, nan=np.inf))
+    def _improve(self) -> None:
+        """A new map sets the points so far aside, so it has to be much better."""
+        self.frame = self.frame.matched(self.design.points, self.design.weights)
+        to_beat = self.variance / 2 if self.reliable else np.inf
+        if to_beat > CLOSE_ENOUGH / 2 and (
+            new := choose_map(self.design, self.frame, self.rng, to_beat)
+        ):
+            self._adopt(new)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -222,7 +168,7 @@ def fit_transport(
     -------
     TransportFit
         A `Fit` that also has ``pareto_k``, ``degree`` and ``variance_diagnostic``. Its ``sample``
-        evaluates the likelihood again if it is asked for more draws than the fit's points are worth.
+        evaluates the likelihood again for draws beyond what the fit's points are worth.
 
     Raises
     ------
@@ -242,6 +188,6 @@ def fit_transport(
     require_tolerance(tolerance)
     require_count(max_evaluations=max_evaluations, starts=starts)
     target, rng = Target(model, "fit_transport", MAX_UNKNOWNS), np.random.default_rng(random_seed)
-    peaks, begin = find_modes(target, starts, rng), partial(_Refiner, rng=rng)
+    peaks, begin = find_modes(target, starts, rng, max_evaluations), partial(_Refiner, rng=rng)
     advice = "use pm.sample and pmm.fit_bridge."
     return refine(TransportFit, begin, target, peaks, tolerance, max_evaluations, advice)

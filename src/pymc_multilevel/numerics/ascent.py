@@ -12,7 +12,7 @@ Slopes = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 #: The step for the curvature, in standard deviations: long enough for a noisy simulator.
 _STEP = 0.05
-_NEWTON_ROUNDS = 10
+_NEWTON_ROUNDS, _NEWTON_STEPS = 10, 30
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def climb(
     return peaks
 
 
-def polish(slopes: Slopes, peak: Peak, widest: np.ndarray, limit: int) -> Peak:
+def polish(slopes: Slopes, peak: Peak, widest: np.ndarray) -> Peak:
     """Alternate between measuring the curvature and climbing with it, until neither changes.
 
     No standard deviation grows far beyond ``widest``, of shape (variables,).
@@ -105,7 +105,7 @@ def polish(slopes: Slopes, peak: Peak, widest: np.ndarray, limit: int) -> Peak:
         if not smooth:  # beside an edge, the slope sets the scale too
             floor = np.maximum(floor, np.linalg.solve(axes, frame.factor @ slope) ** 2 / 4)
         frame = Frame.spanned(frame.centre, axes / np.sqrt(np.maximum(np.abs(bends), floor)))
-        (higher,) = climb(slopes, frame.centre[None], frame, 1e-8, limit)
+        (higher,) = climb(slopes, frame.centre[None], frame, 1e-8, _NEWTON_STEPS)
         moved = frame.squared_distance(higher.frame.centre) > 1e-4
         frame, height = Frame(higher.frame.centre, frame.factor), higher.height
         if not moved and (settled or not smooth):

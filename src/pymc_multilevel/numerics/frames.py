@@ -85,15 +85,17 @@ def log_density(mapping: Map, points: np.ndarray) -> np.ndarray:
     return log_normal(z) + log_slope
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Proposal:
     """The distribution whose scores are logistic: wider in the tails than what the map fits."""
 
     mapping: Map
+    #: A factor on the scores; one for all, or one each.
+    width: float | np.ndarray = 1.0
 
     def at(self, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The points that uniform numbers (n, variables) stand for, and their log-densities."""
-        points = self.mapping.points(_LOGISTIC * special.logit(uniform))
+        points = self.mapping.points(self.width * _LOGISTIC * special.logit(uniform))
         return points, self.log_density(points)
 
     def sobol(self, count: int, rng: Seed, skip: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -101,8 +103,9 @@ class Proposal:
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         z, log_slope = self.mapping.scores(points)
-        size = np.abs(z) / _LOGISTIC
-        return log_slope - (size + 2 * np.log1p(np.exp(-size)) + np.log(_LOGISTIC)).sum(axis=1)
+        scale = self.width * _LOGISTIC
+        size = np.abs(z) / scale
+        return log_slope - (size + 2 * np.log1p(np.exp(-size)) + np.log(scale)).sum(axis=1)
 
 
 class Design:

@@ -12,26 +12,29 @@ import numpy as np
 from scipy import linalg, sparse, special
 from scipy.sparse.linalg import expm_multiply
 
-from .frames import Design, Frame, log_density, log_normal
+from .designs import sobol
+from .frames import Design, Frame, Proposal, log_density, log_normal
 from .index_sets import distinct, total_degree
 from .polynomials import Basis, hermite, legendre
+from .triangular import Triangular
 
 MAX_TERMS = 1820
 MAX_DEGREE = 40
 #: The reference density is zero to rounding beyond this score, where polynomials could overflow.
 _FAR = 40.0
 _ROWS = 512
+_MARGINAL_NODES = 512
 
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    """A normal density, with Hermite polynomials in its scores.
+    """The density whose scores under a map are standard normal, with Hermite polynomials in them.
 
     The ``boxed`` variables are probits of bounded ones. They are standard normal and independent
     of the rest, and take Legendre polynomials between their bounds.
     """
 
-    frame: Frame
+    mapping: Frame | Triangular
     boxed: np.ndarray
 
     @classmethod
@@ -39,6 +42,10 @@ class Reference:
         """The reference that follows a frame in all but the boxed variables."""
         axes = np.hstack([frame.factor * ~boxed[:, None], np.diag(boxed)])
         return cls(Frame.spanned(frame.centre * ~boxed, axes), boxed)
+
+    @property
+    def curved(self) -> bool:
+        return isinstance(self.mapping, Triangular)
 
     def terms(self, indices: np.ndarray, scores: np.ndarray) -> np.ndarray:
         """The orthonormal polynomials (n, terms) at scores (n, variables)."""
@@ -67,16 +74,39 @@ class RootExpansion:
 
     @np.errstate(divide="ignore")
     def log_density(self, points: np.ndarray) -> np.ndarray:
-        z, log_slope = self.reference.frame.scores(points)
+        z, log_slope = self.reference.mapping.scores(points)
+        return self.log_scale + log_normal(z) + log_slope + 2 * np.log(np.abs(self._root(z)))
+
+    def _root(self, z: np.ndarray) -> np.ndarray:
         blocks = np.split(z, range(_ROWS, len(z), _ROWS))
-        root = np.hstack(
+        return np.hstack(
             [self.reference.terms(self.indices, x) @ self.coefficients for x in blocks]
         )
-        return self.log_scale + log_normal(z) + log_slope + 2 * np.log(np.abs(root))
 
     def marginal(self, variables: list[int], points: np.ndarray) -> np.ndarray:
         """The normalised density of some variables, at points (n, len(variables))."""
-        whole, rest = self.reference.frame, np.ones(self.indices.shape[1], bool)
+        mapping = self.reference.mapping
+        if isinstance(mapping, Frame):
+            return self._exact_marginal(mapping, variables, points)
+        others = len(mapping) - len(variables)
+        count = min(_MARGINAL_NODES * others, 4 * _MARGINAL_NODES) or 1
+        # Midpoints are best for one variable. The rest are wider than the reference, like the root.
+        nodes = np.zeros((count, len(mapping)))
+        unit = sobol(count, others, 0) if others > 1 else (np.arange(count)[:, None] + 0.5) / count
+        spread = Proposal(Frame(np.zeros(others), np.eye(others)), 1 + 0.5 / max(others, 1))
+        z, log_proposal = spread.at(unit[:, :others])
+        nodes[:, ~np.isin(mapping.order, variables)] = z
+        weights = special.softmax(log_normal(z) - log_proposal) / (self.coefficients**2).sum()
+        rows, densities = _ROWS**2 // (4 * count), []
+        for block in np.split(points, range(rows, len(points), rows)):
+            z, log_pinned = mapping.pinned(nodes, variables, block)
+            density, matters = np.exp(log_pinned), log_pinned > log_pinned.max(axis=1)[:, None] - 30
+            density[matters] *= self._root(z[matters]) ** 2
+            densities.append(density @ weights)
+        return np.concatenate(densities)
+
+    def _exact_marginal(self, whole: Frame, variables: list[int], points: np.ndarray) -> np.ndarray:
+        rest = np.ones(len(whole), bool)
         factor, coefficients = whole.factor, self.coefficients / np.linalg.norm(self.coefficients)
         for axis in variables:
             rest[axis] = False
@@ -139,13 +169,12 @@ class RootFit(NamedTuple):
     loss: float
 
 
-def fit_root(
-    design: Design, reference: Reference, degree: int, rng: np.random.Generator
-) -> RootFit:
+def fit_root(design: Design, reference: Reference, rng: np.random.Generator) -> RootFit:
     """Fit by weighted least squares, and drop the degrees that the design does not support."""
-    indices = total_degree(len(reference.frame), degree)
-    matrix = reference.terms(indices, reference.frame.scores(design.points)[0])
-    log_masses = log_density(reference.frame, design.points) - design.log_crowding
+    size = len(reference.mapping)
+    indices = total_degree(size, highest_degree(size, len(design)))
+    matrix = reference.terms(indices, reference.mapping.scores(design.points)[0])
+    log_masses = log_density(reference.mapping, design.points) - design.log_crowding
     matrix *= np.exp(log_masses / 2)[:, None]
     roots, gram = np.sqrt(design.weights), matrix.T @ matrix
     penalty, terms = _penalties(matrix, gram, roots, indices.sum(axis=1))

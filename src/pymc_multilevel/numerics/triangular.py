@@ -121,13 +121,36 @@ class Triangular:
         x = np.zeros(scores.shape)
         for k, (component, coefficients) in enumerate(self._parts()):
             collected = component.collect(component.terms(x[:, : k + 1]), coefficients)
-            collected[:, 0] -= scores[:, k]
-            x[:, k] = _solve(component, collected)
+            x[:, k] = _solve(component, collected, scores[:, k])
         return self.frame.points(x)[:, np.argsort(self.order)]
 
+    def pinned(
+        self, scores: np.ndarray, variables: list[int], values: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Change the scores (n, size) of some variables so that these take each row of ``values``.
 
-def _solve(component: _Component, collected: np.ndarray) -> np.ndarray:
-    """Where each row's score is zero: between the edges by a search, beyond them on a line."""
+        Returns the scores (rows, n, size), and the log-density (rows, n) of the values, each given
+        the variables before it.
+        """
+        pins = dict(zip(np.argsort(self.order)[variables].tolist(), values.T, strict=True))
+        x, z, log_density = np.zeros(scores.shape), np.tile(scores, (len(values), 1)), np.zeros(1)
+        for k, (component, coefficients) in enumerate(self._parts()[: max(pins) + 1]):
+            if k == min(pins):  # up to here, all rows of values share the work
+                x = np.tile(x, (len(values), 1))
+            collected = component.collect(component.terms(x[:, : k + 1]), coefficients)
+            if k in pins:
+                row = self.frame.factor[k]
+                x[:, k] = (pins[k].repeat(len(scores)) - self.frame.centre[k] - x @ row) / row[k]
+                z[:, k], rate, _ = _integrate(collected, *component.path(x[:, k]))
+                log_density = log_density + log_normal(z[:, [k]]) + rate - np.log(row[k])
+            else:
+                x[:, k] = _solve(component, collected, z[: len(x), k])
+        return z.reshape(len(values), *scores.shape), log_density.reshape(len(values), -1)
+
+
+def _solve(component: _Component, collected: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Where each row has its score: between the edges by a search, beyond them on a line."""
+    collected[:, 0] -= scores
 
     def score(t: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return _integrate(collected[rows.astype(int)], *component.path(t))[0]

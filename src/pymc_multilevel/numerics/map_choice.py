@@ -1,0 +1,68 @@
+"""Choosing the degree of a triangular map, and its order of variables, on held-out points."""
+
+import itertools
+
+import numpy as np
+from scipy import special
+
+from .frames import Design, Frame, Map, log_density
+from .triangular import Triangular, count_coefficients, fit_map
+
+#: Below this variance diagnostic there is little left to gain.
+CLOSE_ENOUGH = 0.001
+_MAX_DEGREE = 7
+_MAX_COEFFICIENTS = 1800
+#: The most entries in the Jacobian of a fit, which bounds its time and memory.
+_ENTRIES = 8_000_000
+
+
+@np.errstate(all="ignore")
+def variance_diagnostic(mapping: Map, design: Design, rows: np.ndarray | slice) -> float:
+    """The variance of the log-ratio of the design's density to the map's (Nagel 2017, 9.24).
+
+    It is taken under the even mixture of the two, so that mass which the map misses counts too.
+    A ratio beyond e**5 counts as that, which keeps the variance finite where runs fail.
+    """
+    own, true = log_density(mapping, design.points[rows]), design.log_values[rows] - design.log_mass
+    weights = special.softmax(np.logaddexp(own, true) - design.log_crowding[rows])
+    ratios = np.nan_to_num(true - own).clip(-5, 5)
+    return float(np.nan_to_num(weights @ (ratios - weights @ ratios) ** 2, nan=np.inf))
+
+
+def choose_map(
+    design: Design, frame: Frame, rng: np.random.Generator, to_beat: float = np.inf
+) -> Triangular | None:
+    """Raise the degree while the variance diagnostic falls; None if it stays above ``to_beat``."""
+    shuffled, size, weights = rng.permutation(len(design)), len(frame), design.weights
+    held, training = np.split(shuffled, [len(design) // 4])
+
+    def fitted(start: Triangular, rows: np.ndarray) -> Triangular:
+        rows = rows[: _ENTRIES // max(len(start.coefficients), 1000)]
+        crowding = design.log_crowding[rows] + np.log(len(rows) / len(design))
+        return fit_map(
+            start, design.points[rows], weights[rows] / (weights[rows].sum() or 1), crowding
+        )
+
+    def judged(start: Triangular) -> tuple[float, Triangular]:
+        mapping = fitted(start, training)
+        return variance_diagnostic(mapping, design, held), mapping
+
+    best = latest = judged(Triangular.linear(frame, np.arange(size)))
+    affordable = min(_MAX_COEFFICIENTS, len(training) / 2, 2 / (weights @ weights))
+    # A symmetric density gains from every other degree only, so one idle degree is allowed.
+    while (degree := latest[1].degree + 1) <= min(_MAX_DEGREE, best[1].degree + 2):
+        if count_coefficients(size, degree) > affordable or best[0] < CLOSE_ENOUGH / 2:
+            break
+        starts = [latest[1].raised()]
+        if degree == 2:  # which variable bends with which decides the degree that is needed
+            starts = [Triangular.linear(frame, order).raised() for order in _orders(size)]
+        latest = min(map(judged, starts), key=lambda pair: pair[0])
+        if latest[0] < 0.8 * best[0]:
+            best = latest
+    return fitted(best[1], shuffled) if best[0] <= to_beat else None
+
+
+def _orders(size: int) -> list[np.ndarray]:
+    if size <= 3:
+        return [np.array(order) for order in itertools.permutations(range(size))]
+    return [np.arange(size), np.arange(size)[::-1]]
