@@ -1,5 +1,7 @@
 from .analysis.bandwidth import sweep_bandwidth as sweep_bandwidth
 from .analysis.check import check as check
+from .distributions.discrepancy import GaussianProcess as GaussianProcess
+from .distributions.discrepancy import Legendre as Legendre
 from .distributions.noise import Noise as Noise
 from .distributions.push_forward import PushForward as PushForward
 from .errors import FidelityError as FidelityError
@@ -8,5 +10,17 @@ from .errors import SimulatorError as SimulatorError
 from .forward.chaos import Chaos as Chaos
 from .forward.chaos_fit import fit_chaos as fit_chaos
 from .forward.model import ForwardModel as ForwardModel
+from .inference.bridge import fit_bridge as fit_bridge
+from .inference.comparison import Comparison as Comparison
+from .inference.comparison import compare_models as compare_models
+from .inference.emulation.job import sample_emulated as sample_emulated
+from .inference.fit import Fit as Fit
+from .inference.laplace import fit_laplace as fit_laplace
+from .inference.spectral import fit_spectral as fit_spectral
+from .inference.transport import fit_transport as fit_transport
+from .simulation.program import Program as Program
+from .simulation.served import UMBridge as UMBridge
+from .simulation.store import Store as Store
 from .templates.multilevel import Multilevel as Multilevel
+from .templates.population import Correlated as Correlated
 from .templates.population import Population as Population

@@ -5,6 +5,7 @@ from typing import Any
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pymc as pm
 import xarray as xr
 from pytensor.graph.replace import _vectorize_node
@@ -26,6 +27,21 @@ def from_groups(groups: Mapping[str, xr.Dataset]) -> Draws:
 def group(idata: Draws, name: str = "posterior") -> xr.Dataset:
     """Return one group of a result as a dataset."""
     return idata[name].to_dataset() if PYMC_6 else idata[name]
+
+
+def labelled(values: Mapping[str, Any], model: pm.Model, leading: tuple[str, ...]) -> xr.Dataset:
+    """Arrays as a dataset with the model's dimensions and labels, after some leading ones."""
+    variables = {}
+    for name, value in values.items():
+        count = np.ndim(value) - len(leading)
+        named = (*model.named_vars_to_dims.get(name, ()), *[None] * count)[:count]
+        dims = [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(named)]
+        variables[name] = ([*leading, *dims], value)
+    dataset = xr.Dataset(variables)
+    labels = {dim: model.coords.get(dim) or range(size) for dim, size in dataset.sizes.items()}
+    return dataset.assign_coords(
+        {dim: pd.Index(own, tupleize_cols=False) for dim, own in labels.items()}
+    )
 
 
 def smooth_weights(log_weights: np.ndarray) -> tuple[np.ndarray, float]:

@@ -165,7 +165,7 @@ class Simulate(PortableOp):
         shapes = [shape_of(x) for x in inputs]
         sizes = self.sizes(inputs, shapes)
         for i, jacobian in zip(varied, jacobians, strict=True):
-            gradients[i] = _contract(cotangents[0], jacobian, sizes, shapes[i])
+            gradients[i] = contract(cotangents[0], jacobian, sizes, shapes[i])
         return gradients
 
     def _size(self, shapes: Sequence[tuple[int | None, ...]]) -> int | None:
@@ -176,7 +176,7 @@ class Simulate(PortableOp):
         return None if None in sizes else sum(sizes)
 
 
-def _contract(cotangent: Any, jacobian: Any, sizes: Any, shape: tuple[Any, ...]) -> Any:
+def contract(cotangent: Any, jacobian: Any, sizes: Any, shape: tuple[Any, ...]) -> Any:
     """Sum cotangent * Jacobian over the outputs of each run, for an argument of some shape."""
     count, core = shape[0], shape[1:]
     rows = (-1,) if sizes.ndim else (count, sizes)

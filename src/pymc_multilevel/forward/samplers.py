@@ -18,7 +18,7 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from .._compat import Draws, from_groups
+from .._compat import Draws, from_groups, labelled
 from ..errors import SimulatorError
 from .starts import avoiding_failures
 
@@ -109,18 +109,9 @@ def _gather(traces: Sequence[Any], tune: int, model: pm.Model) -> Draws:
     """The draws of unfinished chains, the shorter ones padded with NaN."""
 
     def chain(trace: Any, draws: slice) -> xr.Dataset:
-        variables = {}
-        for name in trace.varnames:
-            if not name.endswith("__"):
-                values = trace.get_values(name)[: len(trace)][draws]
-                named = model.named_vars_to_dims.get(name, (None,) * (values.ndim - 1))
-                dims = [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(named)]
-                variables[name] = (["draw", *dims], values)
-        dataset = xr.Dataset(variables)
-        coords = {
-            d: list(c) for d, c in model.coords.items() if d in dataset.dims and c is not None
-        }
-        return dataset.assign_coords(coords, draw=np.arange(dataset.sizes["draw"]))
+        names = [name for name in trace.varnames if not name.endswith("__")]
+        values = {name: trace.get_values(name)[: len(trace)][draws] for name in names}
+        return labelled(values, model, ("draw",))
 
     started = [trace for trace in traces if len(trace)]
     if not started:

@@ -1,0 +1,1 @@
+"""``sample_emulated``: sampling through emulators, checked against the simulator."""

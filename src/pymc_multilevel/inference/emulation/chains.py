@@ -1,0 +1,231 @@
+"""Markov chains on the emulated posterior: NUTS within a mode, and jumps between modes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import arviz as az
+import numpy as np
+
+from ...numerics.arrow import Curvature, Frame
+from ...numerics.nuts import State, Statistics, transition
+from .density import Density
+from .search import Modes
+from .structure import Structure
+
+_ACCEPTANCE = 0.85
+
+
+@dataclass
+class Draws:
+    """Points (chains, draws, unknowns), and arrays (chains, draws) by name."""
+
+    points: np.ndarray
+    statistics: dict[str, np.ndarray]
+    #: For each site, true outputs (chains, draws, outputs) with NaN for the emulated ones.
+    given: list[np.ndarray] | None = None
+
+    @property
+    def flat(self) -> np.ndarray:
+        return self.points.reshape(-1, self.points.shape[-1])
+
+    def map(self, function: Callable[..., np.ndarray], *others: "Draws") -> "Draws":
+        """Apply a function to each array, together with its counterparts in other draws."""
+        every = (self, *others)
+        statistics = {k: function(*[d.statistics[k] for d in every]) for k in self.statistics}
+        given = self.given and [
+            function(*a) for a in zip(*[d.given or [] for d in every], strict=True)
+        ]
+        return Draws(function(*[d.points for d in every]), statistics, given)
+
+    def mixing(self) -> tuple[float, float]:
+        """The smallest effective sample size and the largest R-hat."""
+        centred = self.points - self.points.mean(axis=(0, 1))
+        memory = np.einsum("cdk,cdk->k", centred[:, 1:], centred[:, :-1])
+        memory /= np.einsum("cdk,cdk->k", centred, centred) + 1e-300
+        # The estimates are slow, so they go to the unknowns that look worst.
+        worst = [self.points[..., k] for k in np.argsort(memory)[-12:]]
+        halves = [x if len(x) > 1 else x[:, : x.size // 2 * 2].reshape(2, -1) for x in worst]
+        sizes, ratios = [float(az.ess(x)) for x in worst], [float(az.rhat(x)) for x in halves]
+        return min(sizes), float(np.nan_to_num(ratios, nan=np.inf).max())
+
+
+@dataclass
+class Cell:
+    """The part of the space nearest to one mode, and how to move within it."""
+
+    frame: Frame
+    curvature: Curvature | None = None
+    step: float = 0.3
+
+
+class Chains:
+    def __init__(
+        self,
+        density: Density,
+        structure: Structure,
+        modes: Modes,
+        count: int,
+        rng: np.random.Generator,
+    ) -> None:
+        self.density, self.structure, self.modes, self.rng = density, structure, modes, rng
+        self.cells = [Cell(frame) for frame in modes.frames]
+        self.count, self.states = count, []
+        #: Jumps accepted between each pair of cells.
+        self.crossings = np.zeros((len(self.cells),) * 2, int)
+        self.moving = np.ones(density.size)
+        self._tuned = 0
+
+    def cell_of(self, point: np.ndarray) -> int:
+        if len(self.cells) == 1:
+            return 0
+        return int(np.argmin([np.sum(c.frame.shared_scores(point) ** 2) for c in self.cells]))
+
+    def state(self, point: np.ndarray) -> State:
+        return State(point, *self.density(point))
+
+    def scatter(self) -> None:
+        """Start the chains afresh, some in each mode."""
+        self.states, local = [], self.structure.partition.local
+        for chain in range(max(self.count, len(self.cells), 4)):
+            frame = self.modes.frames[chain % len(self.cells)]
+            centre = frame.centre.copy()
+            for block, (centres, _) in self.modes.alternatives.items():
+                if chain >= len(self.cells):
+                    centre[local[block]] = centres[chain % len(centres)]
+            shift = frame.push(self.rng.normal(size=len(centre)))
+            trials = (self.state(centre + part * shift) for part in (0.7, 0.2, 0.02))
+            usable = (x for x in trials if np.isfinite(x.logp + x.gradient.sum()))
+            self.states.append(next(usable, None) or self.state(frame.centre))
+
+    def explore(self, draws: int, jumps: bool) -> np.ndarray:
+        """Adapt to the emulators as they now are, and return some points (points, unknowns)."""
+        self.states = [self.state(state.point) for state in self.states]
+        if not self.states or not all(np.isfinite(state.logp) for state in self.states):
+            self.scatter()
+        self._adapt(self.run(25, tune=True, jumps=False, skip=10))
+        found = self.run(draws, tune=True, jumps=jumps)
+        self._adapt(found)
+        self.heights = found
+        return found.flat
+
+    def drop_negligible(self) -> None:
+        """Forget the modes that the chains left, or found to be far below the best."""
+        cells = np.array([self.cell_of(point) for point in self.heights.flat])
+        logp, masses = self.heights.statistics["lp"].ravel(), np.full(len(self.cells), -np.inf)
+        for i, cell in enumerate(self.cells):
+            if (cells == i).sum() >= 10:
+                masses[i] = logp[cells == i].mean() + cell.frame.log_volume
+        gaps = masses.max() - masses
+        keep = gaps < 10 + np.sqrt(self.density.size) / 2
+        if not keep.all():
+            self.modes.dropped += gaps[~keep & np.isfinite(gaps)].tolist()
+            staying = [state for state in self.states if keep[self.cell_of(state.point)]]
+            self.states = [staying[i % len(staying)] for i in range(len(self.states))]
+            self.cells = [cell for cell, kept in zip(self.cells, keep, strict=True) if kept]
+            self.modes.frames = [f for f, kept in zip(self.modes.frames, keep, strict=True) if kept]
+            self.crossings = self.crossings[np.ix_(keep, keep)]
+
+    def run(self, draws: int, tune: bool = False, jumps: bool = True, skip: int = 0) -> Draws:
+        """Advance every chain. While tuning, the step sizes adapt."""
+        points = np.empty((len(self.states), draws, self.density.size))
+        rows = np.empty((len(self.states), draws, len(Statistics._fields) + 2))
+        self._tuned = 0
+        for draw in range(draws):
+            for chain, state in enumerate(self.states):
+                state = self.flip(self.jump(state)) if jumps else self.flip(state)
+                state, row = self.slide(state, tune)
+                self.states[chain], points[chain, draw], rows[chain, draw] = state, state.point, row
+        return Draws(points, named_statistics(rows)).map(lambda x: x[:, skip:])
+
+    def slide(self, state: State, tune: bool) -> tuple[State, tuple[float, ...]]:
+        """A NUTS transition with the metric of the state's cell."""
+        cell = self.cells[index := self.cell_of(state.point)]
+        momentum = self.rng.standard_normal(len(self.moving)) * self.moving
+        new, found = transition(self.density, state, cell.frame, cell.step, momentum, self.rng)
+        if tune:
+            self._tuned += 1
+            gain = 2.5 * len(self.cells) ** 0.5 / (self._tuned + 3) ** 0.7
+            cell.step = max(cell.step * np.exp(gain * (found.acceptance_rate - _ACCEPTANCE)), 0.02)
+        elif self.cell_of(new.point) != index:  # the way back would use another metric
+            new = state
+        return new, (*found, cell.step, new.logp)
+
+    def jump(self, state: State) -> State:
+        """Propose the point that has the same scores in another mode's frame."""
+        if len(self.cells) == 1:
+            return state
+        here = self.cell_of(state.point)
+        there = (here + self.rng.integers(1, len(self.cells))) % len(self.cells)
+        old, new = self.cells[here].frame, self.cells[there].frame
+        # Mirror images, the commonest kind of twin modes, need the scores' signs turned.
+        scores = old.scores(state.point) * self.rng.choice([-1.0, 1.0])
+        proposal = self.state(new.centre + new.push(scores))
+        ratio = proposal.logp - state.logp + new.log_volume - old.log_volume
+        if np.log(self.rng.random()) < ratio and self.cell_of(proposal.point) == there:
+            self.crossings[here, there] += 1
+            return proposal
+        return state
+
+    def flip(self, state: State, allowed: np.ndarray | None = None) -> State:
+        """Propose that blocks with several modes move between two of them, each on its own."""
+        if not self.modes.alternatives:
+            return state
+        local, point = self.structure.partition.local, state.point.copy()
+        volumes = np.zeros(self.structure.count)
+        for block, (centres, factors) in self.modes.alternatives.items():
+            if allowed is None or allowed[block]:
+                a, b = self.rng.permutation(len(centres))[:2]
+                stretch = factors[b] @ np.linalg.inv(factors[a]) * self.rng.choice([-1.0, 1.0])
+                point[local[block]] = centres[b] + stretch @ (point[local[block]] - centres[a])
+                volumes[block] = np.linalg.slogdet(stretch)[1]
+        change = self.density.evaluate(point).terms - self.density.evaluate(state.point).terms
+        return self.state(self.accept_blocks(state.point, point, change, volumes)[0])
+
+    def accept_blocks(
+        self, old: np.ndarray, new: np.ndarray, change: np.ndarray, extra: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Metropolis for each block, given the change in the terms and more for each block."""
+        structure, point = self.structure, old.copy()
+        accepted = np.log(self.rng.random(structure.count)) < structure.by_block(change) + extra
+        # A term thought to be of no block has changed, so the blocks are not independent here.
+        accepted &= not np.any(np.abs(change[structure.term_blocks < 0]) > 1e-9)
+        point[structure.partition.local[accepted]] = new[structure.partition.local[accepted]]
+        return point, accepted
+
+    def _adapt(self, draws: Draws) -> None:
+        """Give each cell the mean curvature of its draws, corrected by their spread."""
+        points, partition = draws.flat, self.structure.partition
+        cells = np.array([self.cell_of(point) for point in points])
+        for i, cell in enumerate(self.cells):
+            if len(own := self.rng.permutation(points[cells == i])) < 10:
+                continue
+            some = own[: int(np.clip(400 // (len(partition.shared) + 5), 2, 16))]
+            cell.curvature = Curvature.measure(lambda p: self.density(p)[1], some, partition)
+            frame = cell.curvature.frame(own.mean(axis=0))
+            scores = np.array([frame.scores(point) for point in own[:200]])
+            forces = np.array([frame.pull(self.density(point)[1]) for point in own[:200]])
+            # The geometric mean of two estimates of scale, as in nutpie.
+            factors = np.sqrt(scores.std(axis=0) / forces.std(axis=0))
+            factors[partition.local[list(self.modes.alternatives)]] = 1.0
+            factors = np.clip(np.nan_to_num(factors, nan=1.0), 0.02, 50)
+            cell.frame = replace(frame.stretched(factors), centre=own.mean(axis=0))
+
+
+def named_statistics(rows: np.ndarray) -> dict[str, np.ndarray]:
+    names = (*Statistics._fields, "step_size", "lp")
+    types = {"diverging": bool, "n_steps": int}
+    return {name: rows[..., i].astype(types.get(name, float)) for i, name in enumerate(names)}
+
+
+def until_mixed(more: Callable[[int], Draws], draws: int, share: float) -> Draws:
+    """Lengthen and thin the chains until their effective size is a share of what is kept."""
+    found = kept = more(draws)
+    while (length := found.points.shape[1]) < 24 * draws:
+        size, ratio = kept.mixing()
+        wanted = share * len(kept.flat)
+        if size >= wanted and (ratio < 1.02 or len(kept.flat) < 2000):
+            break
+        longer = int(length * np.clip(1.2 * wanted / max(size, 1.0), 1.25, 3))
+        found = found.map(lambda *parts: np.concatenate(parts, axis=1), more(longer - length))
+        kept = found.map(lambda x: x[:, np.arange(draws) * x.shape[1] // draws])
+    return kept
