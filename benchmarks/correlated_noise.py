@@ -1,4 +1,4 @@
-"""Exponentially correlated noise against pm.MvNormal: CPU time of a log-density with its gradient."""
+"""Correlated noise against pm.MvNormal: CPU time of a log-density with its gradient."""
 
 import time
 
@@ -42,9 +42,7 @@ def main():
     )
     times = np.median([[seconds(f) for f in contenders.values()] for _ in range(5)], axis=0)
     for (name, points), each in zip(contenders, times, strict=True):
-        print(
-            f"{name:<9}{points:>8,} points {each * 1e6:>9,.0f} us {each / points * 1e9:>9,.0f} ns each"
-        )
+        print(f"{name:<9}{points:>8,} points {each * 1e6:>9,.0f} us")
     print(f"Ratio at 601 points: {times[0] / times[1]:.0f}")
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import arviz as az
 import numpy as np
+import nutpie
 import pandas as pd
 import pymc as pm
 
@@ -62,24 +63,24 @@ def warfarin_template(weight):
     )
 
 
-def sample(study, table, options):
+def sample(study, table, options, adaptation="diag"):
     start = time.process_time()
-    idata = pm.sample(
-        options.draws,
+    idata = nutpie.sample(
+        nutpie.compile_pymc_model(study.build(table)),
+        draws=options.draws,
         tune=options.tune,
         chains=options.chains,
         cores=1,
-        model=study.build(table),
-        nuts_sampler="nutpie",
-        random_seed=1,
-        progressbar=False,
-        compute_convergence_checks=False,
+        adaptation=adaptation,
+        seed=1,
+        progress_bar=False,
     )
     shared = [name for name, x in idata["posterior"].data_vars.items() if x.ndim == 2]
     summary = az.summary(idata, shared, kind="diagnostics", round_to="none").astype(float)
     print(
         f"Shared variables: least ESS {summary['ess_bulk'].min():.0f}, greatest R-hat "
-        f"{summary['r_hat'].max():.3f}; {int(idata['sample_stats']['diverging'].sum())} divergences, "
+        f"{summary['r_hat'].max():.3f}; "
+        f"{int(idata['sample_stats']['diverging'].sum())} divergences, "
         f"{study.forward.runs:,} runs, {time.process_time() - start:.0f} s"
     )
     return idata
@@ -99,7 +100,8 @@ def warfarin(options):
                 low, middle, high = np.quantile(draws, [0.025, 0.5, 0.975])
                 verdict = "covered" if low < estimate < high else "MISSED"
                 print(
-                    f"  {name:<24}{middle:>7.3g} ({low:.3g} to {high:.3g})  Monolix {estimate}  {verdict}"
+                    f"  {name:<24}{middle:>7.3g} ({low:.3g} to {high:.3g})"
+                    f"  Monolix {estimate}  {verdict}"
                 )
 
 
@@ -108,11 +110,15 @@ NODES, WEIGHTS = np.polynomial.legendre.leggauss(3)
 
 def cycles(C, m, a):
     """Paris' law, integrated from 9 mm between successive crack lengths a (in mm)."""
+    a = a[:1] if (a == a[0]).all() else a
     edges = np.c_[np.full(len(a), 9.0), a] / 1e3
     half = np.diff(edges)[..., None] / 2
     x = edges[:, :-1, None] + half * (1 + NODES)
     intensity = 48.28 * np.sqrt(np.pi * x / np.cos(np.pi * x / (2 * 0.0762)))
-    return np.cumsum(half * intensity ** -m[:, None, None] @ WEIGHTS, axis=1) / C[:, None]
+    return (
+        np.cumsum(half * np.exp(-m[:, None, None] * np.log(intensity)) @ WEIGHTS, axis=1)
+        / C[:, None]
+    )
 
 
 def virkler_template():
@@ -134,20 +140,23 @@ def virkler(options):
     table, study = table[table["a_mm"].isin(lengths)], virkler_template()
     out = table["specimen"] % 4 == 0
     print(f"\nVirkler: {table['specimen'][~out].nunique()} specimens at {len(lengths)} lengths")
-    idata = sample(study, table[~out], options)
+    # Each specimen's C and m lie on a thin ridge, which a diagonal mass matrix follows slowly.
+    idata = sample(study, table[~out], options, adaptation="low_rank")
     for name, draws in idata["posterior"].data_vars.items():
-        if draws.ndim == 2:
+        if draws.ndim == 2 and not name.endswith("__"):
             print(f"  {name:<28}{float(draws.mean()):>10.4g} (sd {float(draws.std()):.2g})")
     predicted = study.predict(idata, table[out], new=True, noise=True, random_seed=1)["cycles"]
     last = (table[out]["a_mm"] == lengths[0]).to_numpy()
     life, lives = predicted[..., last].to_numpy(), table[out]["cycles"][last]
     print(
-        f"Life to {lengths[0]} mm: predicted {life.mean():,.0f} (sd {life.std():,.0f}), left out {lives.mean():,.0f} (sd {lives.std():,.0f})"
+        f"Life to {lengths[0]} mm: predicted {life.mean():,.0f} (sd {life.std():,.0f}), "
+        f"left out {lives.mean():,.0f} (sd {lives.std():,.0f})"
     )
     for level in (0.5, 0.9, 0.95, 0.99):
         low, high = np.quantile(life, [(1 - level) / 2, (1 + level) / 2])
         print(
-            f"  {level:.0%} interval {low:,.0f} to {high:,.0f}: {lives.between(low, high).sum()} of {len(lives)}"
+            f"  {level:.0%} interval {low:,.0f} to {high:,.0f}: "
+            f"{lives.between(low, high).sum()} of {len(lives)}"
         )
 
 

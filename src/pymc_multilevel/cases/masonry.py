@@ -95,9 +95,9 @@ def run(options: Namespace) -> Outcome:
         strength = np.quantile(walls[name], 0.05)
         findings.append(
             f"{name}: k = {float(k.mean()):.4f} (sd {float(k.std()):.4f}), alpha = "
-            f"{float(alpha.mean()):.3f} (sd {float(alpha.std()):.3f}).\n  The characteristic strength "
-            f"(5% quantile) of batch 5 is {strength:.2f} MPa; {(last['wall'] < strength).sum()} of "
-            f"its {last['wall'].count()} walls are weaker."
+            f"{float(alpha.mean()):.3f} (sd {float(alpha.std()):.3f}).\n"
+            f"  The characteristic strength (5% quantile) of batch 5 is {strength:.2f} MPa; "
+            f"{(last['wall'] < strength).sum()} of its {last['wall'].count()} walls are weaker."
         )
     runs = sum(study.forward.runs for study, _ in studies.values())
     figure = _plot(fits, walls, last["wall"].dropna())

@@ -44,8 +44,8 @@ class Discrepancy:
         lower, upper = domain if self.domain is None else self.domain
         if len(outside := along[~((along >= lower) & (along <= upper))]):
             raise ValueError(
-                f"{name!r} is defined from {lower:g} to {upper:g}, but is needed at {outside[0]:g}. "
-                "Fit it with a wider `domain=`, or predict with discrepancy=False."
+                f"{name!r} is defined from {lower:g} to {upper:g}, but is needed at "
+                f"{outside[0]:g}. Fit it with a wider `domain=`, or predict with discrepancy=False."
             )
         given = {
             key: register(f"{name}_{key}", value) if is_prior(value) else value

@@ -1,5 +1,6 @@
 """The PyMC model of a template for one table, and its parts."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,9 +12,9 @@ import pytensor.tensor as pt
 import xarray as xr
 
 from ..distributions.centering import Plan
-from ..distributions.dependence import Points
 from ..distributions.error_law import ErrorLaw
 from ..distributions.noise import Noise
+from ..errors import SimulatorError
 from ..forward.model import ForwardModel
 from ..simulation.signature import suggest
 from . import noise_free
@@ -24,6 +25,8 @@ from .unknowns import Unknowns
 
 if TYPE_CHECKING:
     from .multilevel import Multilevel
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ class Assembly:
     table : Table
     stand_in : callable, optional
         See `Unknowns`.
-    domains : dict, optional
-        The domain that each output's discrepancy had in an earlier fit.
+    domains : callable, optional
+        Gives the domain that an output's discrepancy had in an earlier fit.
     """
 
     def __init__(
@@ -71,7 +74,7 @@ class Assembly:
         with self.model as model:
             if self.template.is_noise_free:
                 self._add_inputs(integrate=True)
-                noise_free.observe(list(observed), self._shaped(), self.inputs, table, True)
+                noise_free.observe(list(observed), self._shaped(), self.inputs, table)
                 return self
             self._add_inputs()
             for name, mean in self.simulate(self.inputs).items():
@@ -171,8 +174,7 @@ class Assembly:
             return None
         if (domain := self._domains(name)) is not None:
             return domain
-        points: Points = self.table.points()
-        along = points.coordinates(f"The discrepancy of {name!r}")
+        along = self.table.points().coordinates(f"The discrepancy of {name!r}")
         return along.min(), along.max()
 
     def _per_row(self, name: str, value: Any) -> Any:
@@ -203,8 +205,11 @@ class Assembly:
     def _plans(self) -> dict[str, Plan]:
         try:
             return choose_centering(self)
-        except Exception as error:
+        except SimulatorError as error:
             return dict.fromkeys(self.unknowns.levels, Plan(True, errors=[error]))
+        except Exception as error:  # the model is valid without the fit, if perhaps slower
+            _log.warning("The populations stay centred, as the fit that decides failed: %r", error)
+            return {}
 
 
 def _by_row(name: str, output: Any, table: Table) -> Any:

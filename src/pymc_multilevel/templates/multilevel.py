@@ -14,7 +14,7 @@ from ..errors import FidelityError
 from ..forward.model import as_forward
 from . import likelihood, population, prediction, values
 from .assembly import Assembly
-from .draws import positions, thinned
+from .draws import positions, posterior_of, thinned
 from .population import Correlated, Population
 from .table import Table, as_frame
 from .transfer import Transfer
@@ -53,14 +53,15 @@ class Multilevel:
     Examples
     --------
     >>> import pandas as pd, pymc as pm, pymc_multilevel as pmm
+    >>> stiffness = pmm.Population(pm.LogNormal, mean=pm.Uniform.dist(0, 9), sd=1)
     >>> template = pmm.Multilevel(
     ...     lambda k, load: load / k,
-    ...     inputs={"k": pmm.Population(pm.LogNormal, mean=pm.Uniform.dist(0, 9), sd=1), "load": "N"},
+    ...     inputs={"k": stiffness, "load": "N"},
     ...     observed={"stretch": pmm.Noise(sigma=0.1)},
     ...     experiment="spring",
     ...     along="N",
     ... )
-    >>> table = pd.DataFrame({"spring": ["a", "a", "b"], "N": [1, 2, 2], "stretch": [0.3, 0.5, 0.7]})
+    >>> table = pd.DataFrame({"spring": list("aab"), "N": [1, 2, 2], "stretch": [0.3, 0.5, 0.7]})
     >>> template.build(table).free_RVs
     [k_mean, k]
     """
@@ -160,11 +161,8 @@ class Multilevel:
             coordinates. A failed run gives NaN.
         """
         frame = as_frame(conditions, self._columns())
-        if (
-            self.experiment is not None
-            and self.experiment not in frame
-            and (new or not self._varies())
-        ):
+        unlabelled = self.experiment is not None and self.experiment not in frame
+        if unlabelled and (new or self.experiment not in posterior_of(idata).dims):
             frame = frame.assign(**{self.experiment: 0 if self.along else range(len(frame))})
         rng, table = np.random.default_rng(random_seed), self.read(frame, lenient=True)
         return prediction.predict(self, idata, table, new, noise, discrepancy, draws, rng)
@@ -232,7 +230,7 @@ class Multilevel:
         Returns
         -------
         Dataset
-            The specimen's inputs, with dimensions (chain, draw, approach), ready for ``az.summary``.
+            The specimen's inputs, with dimensions (chain, draw, approach), for ``az.summary``.
         """
         whole = self.read(table, list(self.observed))
         own = [
@@ -355,9 +353,6 @@ class Multilevel:
 
     def _columns(self) -> list[Any]:
         return [self.experiment, *self.along, *values.column_names(self.inputs)]
-
-    def _varies(self) -> bool:
-        return any(isinstance(x, Population) for x in self.each_input.values())
 
 
 def _each_input(inputs: Mapping[Any, Any]) -> dict[str, Any]:

@@ -78,11 +78,8 @@ class Update:
 
     def sample(self, sampler: Callable[..., Draws], options: Mapping[str, Any]) -> Draws:
         result = sampler(model=self.model, **options)
-        groups = {
-            name.strip("/"): None
-            for name in (result.groups() if callable(result.groups) else result.groups)
-        }
-        datasets = {name: group(result, name) for name in groups if name}
+        names = result.children if isinstance(result, xr.DataTree) else result.groups()
+        datasets = {name: group(result, name) for name in names}
         posterior = self._with_carried(datasets["posterior"].transpose("chain", "draw", ...))
         posterior.attrs = datasets["posterior"].attrs | {_SEEN: json.dumps(self.seen)}
         result = from_groups(datasets | {"posterior": posterior})
@@ -104,8 +101,8 @@ class Update:
         if len(again := np.flatnonzero(draws.positions(table.labels, seen) >= 0)):
             raise ValueError(
                 f"{table.experiments.describe(again[0])} is in the posterior already, so its data "
-                "would count twice. Drop it from the new table, give a new specimen a new label, or "
-                "build one model of all the data."
+                "would count twice. Drop it from the new table, give a new specimen a new label, "
+                "or build one model of all the data."
             )
         return seen + [str(label) for label in table.labels]
 
@@ -127,8 +124,8 @@ class Update:
             or getattr(transform, "name", "") in ("simplex", "zerosum")
         ):
             raise ValueError(
-                f"The shared variable {name!r} is discrete or tied by a constraint, so its posterior "
-                "has no smooth density. Build one model of all the data."
+                f"The shared variable {name!r} is discrete or tied by a constraint, so its "
+                "posterior has no smooth density. Build one model of all the data."
             )
         if transform is None or transform.name not in ("log", "logodds", "interval"):
             return -np.inf, np.inf
@@ -180,7 +177,8 @@ class Update:
                 prior = pm.logp(variable, variable, warn_rvs=False)
                 if variable.owner.op.ndim_supp and len(old) < len(places):
                     raise ValueError(
-                        f"The joint variable {variable.name!r} has new labels. Build one model of all the data."
+                        f"The joint variable {variable.name!r} has new labels. Build one model of "
+                        "all the data."
                     )
                 prior = (prior if len(old) == len(places) else prior.ravel()[old]).sum()
                 total += pt.sum(slopes) - pt.switch(pt.isinf(prior), 0.0, prior)
@@ -230,12 +228,13 @@ class Update:
         ordered = np.sort(self.old, axis=0)
         outside = (new < ordered[_BEYOND - 1]) | (new > ordered[-_BEYOND])
         sparse = self.density.at(new) < np.sort(self.density.at(self.old))[_BEYOND - 1]
+        names.append("the shared variables, taken together,")
         shares = np.append(outside.mean(axis=0), sparse.mean())
         if shares.max() > _UNSUPPORTED:
             worst = shares[:-1].argmax() if shares[:-1].max() > _UNSUPPORTED else -1
             raise FidelityError(
                 f"The new data lie outside what the old draws support: {shares[worst]:.0%} of the "
-                f"new draws of {[*names, 'the shared variables, taken together,'][worst]} are beyond "
+                f"new draws of {names[worst]} are beyond "
                 "nearly all the old ones, where the earlier posterior is only a guess. Check that "
                 "the new experiments belong to the same population, and build one model of all "
                 "the data. The unreliable draws are in this error's `result`.",
