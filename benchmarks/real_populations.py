@@ -63,7 +63,7 @@ def warfarin_template(weight):
     )
 
 
-def sample(study, table, options, adaptation="diag"):
+def sample(study, table, options, **settings):
     start = time.process_time()
     idata = nutpie.sample(
         nutpie.compile_pymc_model(study.build(table)),
@@ -71,7 +71,7 @@ def sample(study, table, options, adaptation="diag"):
         tune=options.tune,
         chains=options.chains,
         cores=1,
-        adaptation=adaptation,
+        **settings,
         seed=1,
         progress_bar=False,
     )
@@ -93,7 +93,10 @@ def warfarin(options):
     table = table.merge(grid.to_frame(name=["subject", "time_h"], index=False), how="right")
     for weight in (False, True):
         print(f"\nWarfarin, {'with' if weight else 'without'} weight")
-        posterior = sample(warfarin_template(weight), table, options)["posterior"]
+        # The lag puts a kink in the density, which needs short steps.
+        posterior = sample(warfarin_template(weight), table, options, target_accept=0.95)[
+            "posterior"
+        ]
         for name, estimates in MONOLIX.items():
             if (estimate := estimates[weight]) is not None:
                 draws = np.exp(posterior[name]) if name.endswith("_mu") else posterior[name]

@@ -125,6 +125,8 @@ def test_an_untidy_table_gives_the_clean_result(table):
         (TABLE.assign(span="1,5"), "decimal comma"),
         (TABLE.assign(deflection="<0.1"), "'<0.1' in row 0"),
         (TABLE.assign(deflection=np.inf), "infinite"),
+        (TABLE.assign(span=np.inf), "'span' is infinite in row 0"),
+        (with_rows({**TABLE.sum(), "beam": "Total"}), "'Total', which looks like a summary"),
         (TABLE.assign(position=pd.Timestamp("2020-01-01")), "dates"),
         (TABLE[:0], "no value"),
         (pd.concat([TABLE, TABLE[["span"]]], axis=1), "two columns"),

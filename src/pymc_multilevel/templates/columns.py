@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 _BLANK = {"", "-", ".", "na", "n/a", "#n/a", "nan", "<na>", "none", "null"}
+_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
 
 
 def numbers(column: pd.Series) -> pd.Series:
@@ -68,6 +69,25 @@ def labels(column: pd.Series) -> pd.Categorical:
         order = sorted(names := [_label(name) for name in names])
     codes = np.append(pd.Index(order).get_indexer(pd.Index(names)), -1)[cells.codes]
     return pd.Categorical.from_codes(codes, order, ordered=True)
+
+
+def finite(column: pd.Series) -> pd.Series:
+    if column.dtype.kind == "f" and (infinite := np.isinf(column)).any():
+        raise ValueError(
+            f"The column {column.name!r} is infinite in row {first_row(infinite)}. "
+            "Correct it, or leave the cell empty."
+        )
+    return column
+
+
+def refuse_summary(column: pd.Series) -> None:
+    """Refuse a spreadsheet's closing row of totals, which would pass for an experiment."""
+    cells = text(column.dropna().tail(2)).str.lower().str.rstrip(":").tolist()
+    if len(set(cells)) == 2 and cells[-1] in _SUMMARIES:
+        raise ValueError(
+            f"The last label in the column {column.name!r} is {column.dropna().iloc[-1]!r}, which "
+            "looks like a summary of the other rows. Drop that row, or rename the experiment."
+        )
 
 
 def first_row(flags: pd.Series) -> Any:

@@ -73,6 +73,7 @@ class Table:
         for name in needed:
             self._column(name)
         if experiment is not None:
+            columns.refuse_summary(self._frame[experiment])
             labels = columns.labels(self._frame[experiment])
         else:
             labels = pd.Categorical(
@@ -101,13 +102,7 @@ class Table:
 
     def measurements(self, name: str) -> np.ndarray:
         """A measured column, with NaN where it is missing."""
-        column = columns.numbers(self._column(name)).astype(float)
-        if (infinite := np.isinf(column)).any():
-            raise ValueError(
-                f"The column {name!r} is infinite in row {columns.first_row(infinite)}. "
-                "Correct it, or leave the cell empty."
-            )
-        return column.to_numpy()
+        return columns.finite(columns.numbers(self._column(name)).astype(float)).to_numpy()
 
     def by_row(self, name: str, rows: Any = slice(None)) -> np.ndarray:
         """A column of conditions, with one value for each of the chosen rows."""
@@ -119,7 +114,7 @@ class Table:
                 f"The condition {name!r} is missing in row {columns.first_row(column.isna())}. "
                 "Fill it in, or drop the row."
             )
-        return np.asarray(column.tolist())
+        return np.asarray(columns.finite(column).tolist())
 
     def each_row(self, rows: np.ndarray) -> Units:
         return Units(None, self._frame.index[rows], rows, np.arange(len(rows)))
