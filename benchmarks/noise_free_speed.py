@@ -22,7 +22,7 @@ def likelihood(data, **options):
         unknowns = {name: pm.Uniform(name, *ends) for name, ends in nasa.INTERVALS.items()}
         simulator, y = pmm.ForwardModel(nasa.stand_in, vectorized=True), pm.Data("data", data)
         pmm.PushForward("y", simulator, nasa.aleatory(unknowns), observed=y, **options)
-    function = model.compile_fn([model.logp(), model.dlogp()], point_fn=False)
+    function = pm.compile(model.value_vars, [model.logp(), model.dlogp()])
     shares = [(nasa.TRUTH[name] - a) / (b - a) for name, (a, b) in nasa.INTERVALS.items()]
     truth, rng = stats.logistic.ppf(shares), np.random.default_rng(0)
 

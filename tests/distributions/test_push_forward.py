@@ -38,7 +38,7 @@ def build(function, inputs, y, signature=None, **options):
 
 
 def assert_matches(function, exact, tolerance=0.1, slope=0.5, at=(1.0, 1.1)):
-    """The default tolerance is PushForward's own; ``slope`` is a tenth of a score's typical size."""
+    """The tolerance is PushForward's default; ``slope`` is a tenth of a score's typical size."""
     for s in at:
         logp, gradient = function(s)
         assert np.linalg.norm(logp - exact(s)) < tolerance

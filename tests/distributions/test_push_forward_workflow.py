@@ -1,14 +1,15 @@
 """PushForward in PyMC's workflow, and the input that it refuses."""
 
 import arviz as az
+import cloudpickle
 import numpy as np
 import pymc as pm
 import pytest
 from scipy import stats
-from support import QUIET, assert_mean
 
 import pymc_multilevel as pmm
 from pymc_multilevel.distributions.push_forward_inputs import UNCOMPILED
+from support import QUIET, assert_mean
 
 N = pm.Normal.dist
 FAST = {"compile_kwargs": {"mode": "FAST_COMPILE"}}
@@ -139,6 +140,18 @@ BOTH = {"a": N(0, 1), "b": N(0, 1)}
         (add, BOTH, {"method": "roots", "bandwidth": 1}, "one method"),
         (add, BOTH, {"bandwidth": -1}, "positive number"),
         (add, BOTH, {"points": 10**9}, "whole number"),
+        (
+            add,
+            BOTH | {"b": np.arange(99.0)},
+            {"observed": np.arange(99.0), "points": 2**20, "bandwidth": 1},
+            "the limit is",
+        ),
+        (
+            lambda a, b: a * b,
+            BOTH | {"b": [1.0, 0.0]},
+            {},
+            "in experiment 1 the output is constant",
+        ),
         (add, BOTH, {"noise": -1}, "standard deviation"),
         (add, BOTH, {"noise": pmm.Noise(relative=0.1)}, "just `sigma`"),
     ],
@@ -171,3 +184,13 @@ def test_smc_weighs_two_modes():
     b = np.linspace(-3, 3, 6000)
     density = stats.norm.pdf(b, 0.3) * stats.norm.pdf(1, b**2, 0.1)
     assert_mean(idata["posterior"]["b"] > 0, density[b > 0].sum() / density.sum())
+
+
+def test_a_model_can_be_observed_later_and_pickled():
+    with pm.Model() as model:
+        pmm.PushForward("y", lambda a: 2 * a, {"a": N(pm.Normal("mu"), 1)}, shape=2)
+    assert np.abs(model.initial_point()["y"]).max() < 1
+    observed = pm.observe(model, {"y": [1.0, 3.0]})
+    expected = stats.norm(1, 2).logpdf([1, 3]).sum() + stats.norm.logpdf(0.5)
+    for copy in (observed, cloudpickle.loads(cloudpickle.dumps(observed))):
+        assert copy.compile_logp(mode="FAST_COMPILE")({"mu": 0.5}) == pytest.approx(expected)

@@ -194,8 +194,8 @@ class PushForward(pm.distributions.Continuous):
         """How the density of a `PushForward` variable is computed, in words."""
         return variable.owner.op.likelihood.describe()
 
-    def support_point(rv: Any, size: Any, *params: Any) -> TensorVariable:
-        propagation = rv.owner.op.likelihood.propagation.with_tensors(params)
+    def support_point(rv: Any, *_: Any) -> TensorVariable:
+        propagation = rv.owner.op.likelihood.propagation.with_tensors(rv.owner.inputs[2:])
         centre = propagation.outputs([np.full(1, 0.1)] * len(propagation.labels))
         centre = centre if propagation.support else centre[:, 0]
         return pt.full_like(rv, centre if propagation.varying else centre[0])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor
+from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.utils import ParameterValueError
 from pytensor.graph.traversal import ancestors
 from scipy.optimize import differential_evolution
@@ -36,7 +37,13 @@ class Pilot:
         self.population = np.array([np.concatenate([[], *map(np.ravel, p)]) for p in points])
         outputs = model.replace_rvs_by_values(propagation.tensors)
         if variables:
-            outputs.append(model.logp(vars=variables))
+            # model.logp would ask for every variable's density, the one being tuned among them.
+            known = {rv: value for rv, value in model.rvs_to_values.items() if rv in graph}
+            transforms = {rv: model.rvs_to_transforms[rv] for rv in known}
+            terms = transformed_conditional_logp(
+                variables, rvs_to_values=known, rvs_to_transforms=transforms
+            )
+            outputs.append(sum(term.sum() for term in terms))
         values = [model.rvs_to_values[rv] for rv in variables]
         self._function = pytensor.function(values, outputs, UNCOMPILED, on_unused_input="ignore")
         self.population = self.population[[self.bind(x) is not None for x in self.population]]
@@ -117,6 +124,12 @@ class Pilot:
         outputs = simulate(groups, 2 * normal_sobol(16, self._scores, 0)[:, None])
         group = np.broadcast_to(group, len(data))
         low, high = np.fmin.reduce(outputs)[group], np.fmax.reduce(outputs)[group]
+        worked = np.isfinite(outputs).sum(axis=0)[group]
+        if len(fixed := np.argwhere((low == high) & (worked > 3))):
+            raise ValueError(
+                f"{self.name!r} has no density: in experiment {fixed[0, 0]} the output is "
+                "constant, whatever the random inputs are. Drop that experiment, or add `noise=`."
+            )
         for sign, excess in ((1, data - high), (-1, low - data)):
             for j, column in enumerate((excess / (high - low)).T):
                 for i in np.argsort(-column)[: 1 if groups.experiments == 1 else 3]:

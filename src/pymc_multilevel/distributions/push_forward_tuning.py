@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+from pytensor.graph.basic import Variable
 
 from ..errors import FidelityError
 from ..numerics.density_rules import Rule
@@ -20,7 +21,9 @@ from .push_forward_pilot import Pilot, evaluate, simulate, usable_rows
 _log = logging.getLogger("pymc_multilevel")
 
 METHODS = ("auto", "roots", "kde")
-MOST_POINTS = 2**22
+MOST_POINTS = 2**20
+#: One likelihood is one batch of runs, which must fit in memory.
+MOST_BATCH = 2**25
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,9 @@ def tune(
             f"{pilot.experiments} experiments. Give each input one value, or one per observation."
         )
     anchors = pilot.anchors(data)
+    groups = pilot.experiments
+    if not any(isinstance(x, Variable) for x in propagation.varying):
+        groups = propagation.grouped()[0].experiments
     rows, labels = pilot.rows(anchors), propagation.all_labels
     # With nothing to average, runs are cheap and every narrow feature counts.
     count = 256 if len(labels) == propagation.m else 64 if rows.experiments <= 3 else 32
@@ -109,7 +115,8 @@ def tune(
     if data is not None and propagation.noise is None:
         pilot.refuse_unreachable(data, anchors[0])
     if options.bandwidth is not None or options.fresh:
-        return Rule("kde", options.points or 4096, bandwidth=options.bandwidth, fresh=options.fresh)
+        rule = Rule("kde", options.points or 4096, bandwidth=options.bandwidth, fresh=options.fresh)
+        return _affordable(name, rule, groups)
 
     def try_rule(rule: Rule, picks: np.ndarray, y: np.ndarray) -> np.ndarray:
         return evaluate(log_density(rows.take(picks), rule, y if rows.support else y[..., 0]))
@@ -141,6 +148,16 @@ def tune(
             raise FidelityError(message, rule)
         _log.warning(message)
     _log.info("%s: %s", name, rule.describe(labels))
+    return _affordable(name, rule, groups)
+
+
+def _affordable(name: str, rule: Rule, groups: int) -> Rule:
+    if rule.runs * groups > MOST_BATCH:
+        raise ValueError(
+            f"One likelihood of {name!r} would take {rule.runs:,} runs for each of {groups:,} sets "
+            f"of conditions, and the limit is {MOST_BATCH:,} in all. Lower `points`, raise "
+            "`tolerance`, or round the conditions so that experiments share them."
+        )
     return rule
 
 
