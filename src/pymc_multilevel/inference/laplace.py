@@ -20,7 +20,7 @@ from .refinement import join, require_mass
 from .target import Target
 
 MAX_UNKNOWNS = 1000
-_CHECKS = 256
+_CHECKS = 192
 _STEP = 1e-3
 _NODES = 512
 
@@ -73,7 +73,7 @@ def fit_laplace(
 
     The distribution is normal in unconstrained coordinates, so it respects bounds. The curvature
     comes from differences of gradients, which works through a `ForwardModel`. The error is
-    measured by importance sampling, at 256 more evaluations per mode.
+    measured by importance sampling, at 384 more evaluations per mode.
 
     Parameters
     ----------
@@ -145,8 +145,9 @@ def _checked(
     rule: Quadrature, target: Target, peaks: list[Peak], rng: np.random.Generator
 ) -> Quadrature:
     """Add the difference between the posterior and its approximation on one importance sample."""
-    widening = np.sqrt(1 + 1 / np.sqrt(target.size))
-    frames = [Frame(peak.frame.centre, widening * peak.frame.factor) for peak in peaks]
+    # The wider half reaches mass that a curved posterior has far from its mode.
+    widths = np.sqrt(1 + 1 / np.sqrt(target.size)), 1 + 4 / np.sqrt(target.size)
+    frames = [Frame(p.frame.centre, width * p.frame.factor) for p in peaks for width in widths]
     points = np.vstack([frame.points(normal_sobol(_CHECKS, target.size, rng)) for frame in frames])
     crowding = special.logsumexp([log_density(frame, points) for frame in frames], axis=0)
     true = target.log_density(points) - crowding

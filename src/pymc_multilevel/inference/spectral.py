@@ -57,6 +57,7 @@ class _Refiner:
     ) -> None:
         self.density, self.frame, self.rng = density, frame, rng
         self.bounded, self.fixed, self.reliable = bounded, fixed, False
+        self.last_try = 0
         self.design, self.uniform = Design(len(frame)), growing_design("sobol", len(frame), rng)
 
     def refine(self, allowance: int, shortfall: float) -> _Expanded:
@@ -88,8 +89,9 @@ class _Refiner:
 
     def _bend(self) -> bool:
         """Take a transport map as the reference, if that does much better on the design so far."""
-        if self.fixed:
+        if self.fixed or len(self.design) < 3 * self.last_try:  # trying takes seconds
             return False
+        self.last_try = len(self.design)
         present = self.fit.expansion.reference
         to_beat = variance_diagnostic(present.mapping, self.design, slice(None)) / 2
         if not (mapping := choose_map(self.design, self.frame, self.rng, to_beat)):
@@ -257,7 +259,7 @@ def fit_spectral(
     require_count(max_evaluations=max_evaluations, starts=starts)
     if reference not in ("adaptive", "prior"):
         raise ValueError(f"reference must be 'adaptive' or 'prior', not {reference!r}.")
-    target = Target(model, "fit_spectral", MAX_UNKNOWNS, "pmm.fit_transport up to 20, or ")
+    target = Target(model, "fit_spectral", MAX_UNKNOWNS, "pmm.fit_transport up to 16, or ")
     rng = np.random.default_rng(random_seed)
     peaks, fixed = find_modes(target, starts, rng, max_evaluations), None
     advice = "use pmm.fit_transport, which suits curved and cut-off posteriors."

@@ -18,7 +18,7 @@ from .modes import find_modes
 from .refinement import LogDensity, refine, require_mass
 from .target import Target
 
-MAX_UNKNOWNS = 20
+MAX_UNKNOWNS = 16
 _PARETO_LIMIT = 0.7
 #: Below this variance diagnostic the map's own moments, which are free, are a control variate.
 _CLOSE = 0.2
@@ -76,7 +76,8 @@ class _Refiner:
 
     def refine(self, allowance: int, shortfall: float) -> _Transported:
         design, size = self.design, len(self.frame)
-        if design:
+        # Close to the tolerance, more points from the same map are the cheaper way.
+        if design and (shortfall > 1.5 or not self.reliable):
             self._improve()
         wanted = len(design) - self.first or 1 << max(len(design) - 1, 48 * size, 64).bit_length()
         each, skip = min(wanted, allowance) // REPLICATES, (len(design) - self.first) // REPLICATES
@@ -104,7 +105,10 @@ class _Refiner:
                 self.known = Quadrature.of(own, proposal, nodes, self.rng)
             log_own = own(points)
             control = Quadrature.sampled(points, log_own, log_own - log_proposal, groups)
-            rule = rule.controlled(self.known, control)
+            controlled = rule.controlled(self.known, control)
+            plain, other = (each.moments(each.points) for each in (rule, controlled))
+            if (other[2:] / plain[1]).max() < (plain[2:] / plain[1]).max():
+                rule = controlled
         degree = self.mapping.degree
         return _Transported(self.density, proposal, degree, rule, points, log_weights, variance, k)
 
@@ -155,7 +159,7 @@ def fit_transport(
     Parameters
     ----------
     model : pm.Model, optional
-        By default the current one. It may have up to 20 continuous unknowns.
+        By default the current one. It may have up to 16 continuous unknowns.
     tolerance : float
         The largest acceptable `Fit.error`.
     max_evaluations : int

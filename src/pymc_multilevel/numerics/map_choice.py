@@ -11,9 +11,9 @@ from .triangular import Triangular, count_coefficients, fit_map
 #: Below this variance diagnostic there is little left to gain.
 CLOSE_ENOUGH = 0.001
 _MAX_DEGREE = 7
-_MAX_COEFFICIENTS = 1800
+_MAX_COEFFICIENTS = 1000
 #: The most entries in the Jacobian of a fit, which bounds its time and memory.
-_ENTRIES = 8_000_000
+_ENTRIES = 4_000_000
 
 
 @np.errstate(all="ignore")
@@ -37,7 +37,7 @@ def choose_map(
     held, training = np.split(shuffled, [len(design) // 4])
 
     def fitted(start: Triangular, rows: np.ndarray) -> Triangular:
-        rows = rows[: _ENTRIES // max(len(start.coefficients), 1000)]
+        rows = rows[: _ENTRIES // max(len(start.coefficients), 500)]
         crowding = design.log_crowding[rows] + np.log(len(rows) / len(design))
         return fit_map(
             start, design.points[rows], weights[rows] / (weights[rows].sum() or 1), crowding

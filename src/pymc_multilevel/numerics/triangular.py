@@ -1,7 +1,7 @@
 """Triangular polynomial maps that are monotone whatever their coefficients.
 
-Score k of a point x is ``shift(x[:k]) + integral from 0 to x[k] of exp(rate(x[:k], t)) dt``, with
-polynomials ``shift`` and ``rate`` (the form of Marzouk et al. 2016, arXiv:1602.05023). The map
+Score k of a point x is ``shift(x[:k])`` plus the integral of ``0.1 + 0.9 exp(rate(x[:k], t))`` over
+t from 0 to x[k], with polynomials ``shift`` and ``rate`` (after Marzouk et al. 2016). The map
 leads from points to scores, so its density at a point that was evaluated once is explicit in the
 coefficients, and fitting needs no further evaluation.
 """
@@ -23,6 +23,8 @@ _EDGE = 6.0
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
 _NODES, _WEIGHTS = (_NODES + 1) / 2, _WEIGHTS / 2
 _STEEPEST = 30.0
+#: The least slope. Without it a tail that no point has seen could stretch out without limit.
+_FLATTEST = 0.1
 _RIDGE = 1e-7
 
 
@@ -57,10 +59,11 @@ class _Component:
 def _integrate(
     collected: np.ndarray, polynomials: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A score, its log-slope, and the terms of its integral."""
-    rates = np.einsum("nqp,np->nq", polynomials, collected[:, 1:]).clip(-_STEEPEST, _STEEPEST)
-    parts = weights * np.exp(rates)
-    return collected[:, 0] + parts.sum(axis=1), rates[:, -1], parts
+    """A score, its log-slope, and the part of the slope at each node that the rate controls."""
+    rates = np.einsum("nqp,np->nq", polynomials, collected[:, 1:])
+    free = (1 - _FLATTEST) * np.exp(rates.clip(-_STEEPEST, _STEEPEST))
+    slopes = _FLATTEST + free
+    return collected[:, 0] + (weights * slopes).sum(axis=1), np.log(slopes[:, -1]), free
 
 
 @cache
@@ -180,9 +183,11 @@ class Likeness:
         values, derivatives = self.log_volume, []
         parts = replace(self.mapping, coefficients=coefficients)._parts()
         for (component, own), (terms, polynomials, weights) in zip(parts, self.tables, strict=True):
-            z, rate, pieces = _integrate(component.collect(terms, own), polynomials, weights)
+            z, rate, free = _integrate(component.collect(terms, own), polynomials, weights)
             values = values + log_normal(z[:, None]) + rate
-            by_rate = polynomials[:, -1] - z[:, None] * np.einsum("nq,nqp->np", pieces, polynomials)
+            effects = -z[:, None] * weights * free
+            effects[:, -1] += free[:, -1] * np.exp(-rate)
+            by_rate = np.einsum("nq,nqp->np", effects, polynomials)
             derivatives.append(terms * np.c_[-z, by_rate][:, component.power])
         return np.asarray(values), np.hstack(derivatives)
 
@@ -210,7 +215,7 @@ def fit_map(
     perfect = 1 - weights @ np.log(weights.clip(min=1e-300))
     coefficients, damping = start.coefficients, 1e-3
     loss, masses, derivatives = assess(coefficients)
-    for _ in range(30):
+    for _ in range(15):
         gradient = (masses - weights) @ derivatives + ridge * coefficients
         derivatives *= np.sqrt((masses + weights) / 2)[:, None]
         fisher = derivatives.T @ derivatives
@@ -226,6 +231,6 @@ def fit_map(
                 return replace(start, coefficients=coefficients)
         gain, coefficients, damping = loss - outcome[0], trial, damping / 10
         loss, masses, derivatives = outcome
-        if gain < 0.01 * (loss - perfect) and damping < 0.1:
+        if gain < 0.03 * (loss - perfect) and damping < 0.1:
             break
     return replace(start, coefficients=coefficients)
