@@ -11,6 +11,7 @@ from scipy import special, stats
 import pymc_multilevel as pmm
 from pymc_multilevel.cases import nasa
 from pymc_multilevel.distributions.push_forward_inputs import UNCOMPILED
+from support import QUIET
 
 
 def point(**changes):
@@ -93,3 +94,13 @@ def test_the_case_takes_a_function_and_a_table(tmp_path, monkeypatch):
     assert outcome.idata["observed_data"]["y"].to_numpy().tolist() == [0.5, 3.0, 1.0]
     assert "gradient of h" in outcome.findings
     assert "stand-in" not in outcome.findings
+
+
+def test_smc_results_can_be_saved(tmp_path):
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("x"), 0.1, observed=1.0)
+    fast = {"compile_kwargs": {"mode": "FAST_COMPILE"}}
+    idata = nasa.sample(model, 200, 2, 1, cores=1, **QUIET, **fast)
+    idata.to_netcdf(str(tmp_path / "draws.nc"))
+    evidence = idata["sample_stats"]["log_marginal_likelihood"]
+    np.testing.assert_allclose(evidence, [stats.norm(0, 1.01**0.5).logpdf(1)] * 2, atol=0.5)

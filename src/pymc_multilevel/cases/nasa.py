@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+import xarray as xr
 from matplotlib.figure import Figure
 
 import pymc_multilevel as pmm
@@ -140,7 +141,12 @@ def sample(model: pm.Model, draws: int, chains: int, seed: int, **options: Any) 
     """
     if "p1" in model.named_vars:
         return pm.sample(draws, tune=draws, chains=chains, model=model, random_seed=seed, **options)
-    return pm.sample_smc(draws, chains=chains, model=model, random_seed=seed, **options)
+    idata = pm.sample_smc(draws, chains=chains, model=model, random_seed=seed, **options)
+    # Chains differ in their number of stages, and NetCDF cannot hold such ragged statistics.
+    stages = np.hstack(list(idata["sample_stats"]["log_marginal_likelihood"].to_numpy().flat))
+    evidence = {"log_marginal_likelihood": ("chain", stages[~np.isnan(stages)])}
+    idata["sample_stats"] = xr.Dataset(evidence, {"chain": range(chains)})
+    return idata
 
 
 def _plot(results: dict[str, Any], truth: dict[str, float] | None, standing_in: bool) -> Figure:
