@@ -115,7 +115,8 @@ def _turn(scores: Sequence[Any], slopes: TensorVariable, axes: Sequence[int]) ->
     This is Householder's QR decomposition. A linear normal model becomes exact, and a hard edge
     is met at a slant, which keeps the average over the lines smooth.
     """
-    unit, mirrors = np.eye(len(scores))[:, :, None], []
+    unit = np.eye(len(scores))[:, :, None]
+    mirrors: list[TensorVariable] = []
     for j, axis in enumerate(axes):
         column = slopes[..., j]
         for mirror in mirrors:
@@ -154,7 +155,7 @@ def _kde(groups: Propagation, rule: Rule, y: TensorVariable, group: Any) -> Tens
         y = (whitener[group] * y[:, None]).sum(axis=2)
     points = pt.switch(failed, np.nan, points)
     logp = LogDensity(kde.log_density, kde.pullback)(points, y, log_weights, group)
-    return logp + sum(pt.log(whitener[:, j, j]) for j in range(groups.m))[group]
+    return logp + pt.log((whitener * np.eye(groups.m)).sum(axis=2)).sum(axis=1)[group]
 
 
 def _kernel_covariance(groups: Propagation, rule: Rule, outputs: Any, weights: Any) -> Any:

@@ -249,7 +249,7 @@ def _by_experiment(name: str, value: Any, core: int) -> Any:
 
 
 def _as_sd(noise: Any, support: tuple[int, ...]) -> Any:
-    sd = as_argument("noise", noise)
+    sd: Any = as_argument("noise", noise)
     if isinstance(sd, np.ndarray) and not (np.isfinite(sd) & (sd >= 0)).all():
         raise ValueError(f"`noise` is a standard deviation, but is {noise}. Give one from 0 up.")
     if support and sd.ndim and shape_of(sd)[-1] not in (1, *support) and isinstance(sd, np.ndarray):

@@ -26,7 +26,8 @@ _MARGIN = 1e-10  # simulators are often singular at the very ends of an input's 
 
 def nodes(count: int, bounded: bool = False) -> np.ndarray:
     """Where a line is evaluated: at normal scores, or at fractions of a bounded range."""
-    return np.linspace(*_span(bounded), count)
+    lower, upper = _span(bounded)
+    return np.linspace(lower, upper, count)
 
 
 def log_density(

@@ -170,7 +170,8 @@ class Chooser:
 
     def _nodes(self, rule: Rule, rows: np.ndarray, fewest: int, most: int, aim: float) -> Outcome:
         """The fewest nodes that meet the aim, or else the most accurate number."""
-        tolerance, outcomes = self.request.tolerance, []
+        tolerance = self.request.tolerance
+        outcomes: list[Outcome] = []
         # A few lines need not reach every output, but the only line must.
         missed = 1.0 if self.variables == self.m else 0.0
         for nodes, more in itertools.pairwise(n for n in _NODES if n >= fewest):

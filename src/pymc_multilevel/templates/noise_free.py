@@ -15,9 +15,7 @@ from ..simulation.signature import parse
 from .table import Table
 
 
-def observe(
-    names: Sequence[str], forward: Any, inputs: Mapping[Any, Any], table: Table, _: bool = True
-) -> None:
+def observe(names: Sequence[str], forward: Any, inputs: Mapping[Any, Any], table: Table) -> None:
     """Add one `PushForward` of all the outputs ``names`` to the current model.
 
     It has one row per experiment, and is named after its outputs, joined by underscores.
