@@ -86,8 +86,8 @@ def _beyond(lines: TensorVariable, y: TensorVariable, group: Any) -> TensorVaria
     Further lines might reach them. Unlike zero, it lets a chain start there and find its way in.
     """
     ends = pt.concatenate([lines[..., 0], lines[..., -1]], axis=1)
-    low = pt.switch(pt.isnan(ends), 1e150, ends).min(axis=1)[group]
-    high = pt.switch(pt.isnan(ends), -1e150, ends).max(axis=1)[group]
+    low = pt.switch(pt.isnan(ends), np.float64(1e150), ends).min(axis=1)[group]
+    high = pt.switch(pt.isnan(ends), np.float64(-1e150), ends).max(axis=1)[group]
     width = abs(high - low) + 1e-100
     gap = pt.maximum(y - high, low - y) / width
     return pt.switch((gap > 0) & (low < high), -50 - 100 * gap - pt.log(width), -np.inf)
