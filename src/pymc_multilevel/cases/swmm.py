@@ -11,6 +11,7 @@ import os
 import re
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +26,16 @@ import pymc_multilevel as pmm
 from . import Outcome, _swmm_engine
 
 #: The prior standard deviation of the logarithm of each factor on the model as it is given.
-SPREADS = {"width": 0.5, "imperviousness": 0.5, "retention": 0.5, "roughness": 0.5}
+SPREAD = 0.5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, help="a SWMM model with observed_depth.csv")
+    factors = list(_swmm_engine.FACTORS)
+    parser.add_argument("--factors", nargs="+", choices=factors, default=["width", "roughness"])
     parser.add_argument("--workers", type=int, default=os.cpu_count(), help="runs at a time")
     parser.add_argument("--store", type=Path, help="by default swmm.sqlite in the output folder")
-    parser.add_argument("--tolerance", type=float, default=0.1, help="of the emulation")
+    parser.add_argument("--tolerance", type=float, default=0.25, help="of the emulation")
     parser.add_argument("--max-runs", type=int, default=3000)
 
 
@@ -56,7 +59,7 @@ def read_depths(folder: Path) -> pd.DataFrame:
     return table.assign(fitted=table["step"] < cut)
 
 
-def engine(folder: Path, table: pd.DataFrame) -> "pmm.Program":
+def engine(folder: Path, table: pd.DataFrame, factors: Sequence[str]) -> "pmm.Program":
     """SWMM as a function from the factors to the depth at each measurement."""
     if importlib.util.find_spec("pyswmm") is None:
         raise ImportError("This case needs: pip install 'pymc-multilevel[swmm]'")
@@ -65,14 +68,13 @@ def engine(folder: Path, table: pd.DataFrame) -> "pmm.Program":
         raise ValueError(f"{folder} has {len(models)} .inp files. Give a folder with one.")
     text = models[0].read_text("latin-1")
     named = [p for p in folder.iterdir() if re.search(rf'[\s"]{re.escape(p.name)}[\s"/]', text)]
-    has_curve_numbers = re.search(r"(?im)^\s*INFILTRATION\s+CURVE_NUMBER", text)
-    factors = [
-        name + "={{" + name + "}}" for name in SPREADS if name != "retention" or has_curve_numbers
-    ]
+    if "retention" in factors and not re.search(r"(?im)^\s*INFILTRATION\s+CURVE_NUMBER", text):
+        raise ValueError(f"{models[0]} has no curve numbers. Leave the factor 'retention' out.")
+    values = [name + "={{" + name + "}}" for name in factors]
     (rows, nodes), steps = pd.factorize(table["node"]), table["step"].to_numpy()
     return pmm.Program(
         # -P keeps this module off the path, where it would hide SWMM's package of the same name.
-        [sys.executable, "-P", Path(_swmm_engine.__file__), models[0].name, *factors, "--", *nodes],
+        [sys.executable, "-P", Path(_swmm_engine.__file__), models[0].name, *values, "--", *nodes],
         files=sorted({*models, *named}),
         read=lambda run: np.loadtxt(run / "depths.txt", ndmin=2)[rows, steps],
     )
@@ -81,7 +83,7 @@ def engine(folder: Path, table: pd.DataFrame) -> "pmm.Program":
 def build(swmm: "pmm.ForwardModel", table: pd.DataFrame) -> pm.Model:
     fitted = table[table["fitted"]]
     with pm.Model() as model:
-        depth = swmm(**{name: pm.LogNormal(name, 0, SPREADS[name]) for name in swmm.names})
+        depth = swmm(**{name: pm.LogNormal(name, 0, SPREAD) for name in swmm.names})
         # Most of the error is the model's own, and lasts for many steps.
         noise = pmm.Noise(
             sigma=pm.HalfNormal.dist(0.3), correlation_length=pm.LogNormal.dist(np.log(10), 1)
@@ -105,7 +107,7 @@ def efficiency(rows: pd.DataFrame, column: str) -> float:
 
 def run(options: Namespace) -> Outcome:
     table = read_depths(options.folder)
-    program = engine(options.folder, table)
+    program = engine(options.folder, table, options.factors)
     swmm = pmm.ForwardModel(
         program,
         ",".join("()" for _ in program.inputs) + f"->({len(table)})",
