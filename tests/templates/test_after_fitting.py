@@ -18,7 +18,7 @@ TABLE = linear.table(SLOPES)
 OLD = TABLE[TABLE["id"] < 6]
 IDATA = linear.exact_draws(OLD)
 POSTERIOR = IDATA["posterior"]
-SAMPLING = {"draws": 600, "tune": 400, "chains": 2, "cores": 1, "nuts_sampler": "pymc", **QUIET}
+SAMPLING = {"draws": 1200, "tune": 400, "chains": 1, "nuts_sampler": "pymc", **QUIET}
 
 
 def exactly(model, random_seed):
