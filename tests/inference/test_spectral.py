@@ -72,6 +72,15 @@ def test_a_banana_gets_a_curved_reference():
     assert fit.marginal("x", "y")(1.0, y) == pytest.approx(pair, abs=1e-3)
 
 
+@pytest.mark.parametrize("seed", [2, 5])
+def test_a_curved_reference_loses_no_arm_of_a_thin_banana(seed):
+    with pm.Model():
+        pm.Normal("y", pm.Normal("a") ** 2 - pm.Normal("b", 0, 3), 0.3, observed=0.0)
+        fit = pmm.fit_spectral(random_seed=seed)
+    exact = integrate.quad(lambda a: stats.norm.pdf(a) * stats.norm.pdf(a**2, 0, 9.09**0.5), -6, 6)
+    assert fit.log_evidence == pytest.approx(np.log(exact[0]), abs=5e-4)
+
+
 def test_the_error_estimate_covers_a_heavy_tail():
     with pm.Model():
         pm.StudentT("x", 5.0)

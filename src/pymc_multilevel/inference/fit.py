@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 import pandas as pd
 import pymc as pm
-import xarray as xr
 
 from .._compat import Draws, from_groups
 from ..numerics.designs import Seed
@@ -191,15 +190,13 @@ class Fit:
         names = [var_names] if isinstance(var_names, str) else var_names or target.names
         values = target.values(points, names)
         values = {name: x.reshape(chains, draws, *x.shape[1:]) for name, x in values.items()}
-        posterior = self._dataset(values, "chain", "draw").assign_coords(
-            chain=np.arange(chains), draw=np.arange(draws)
-        )
+        posterior = target.labelled(values, "chain", "draw")
         runs = self.runs + target.runs - before
         posterior.attrs.update(log_evidence=self.log_evidence, simulator_runs=runs)
         groups = {"posterior": posterior}
         for name, data in (("observed_data", target.observed), ("constant_data", target.constants)):
             if data:
-                groups[name] = self._dataset(data)
+                groups[name] = target.labelled(data)
         return from_groups(groups)
 
     def summary(self) -> pd.DataFrame:
@@ -218,14 +215,6 @@ class Fit:
             f"{self.runs:,} simulator runs\n"
             + self.summary().to_string(float_format="{:.5g}".format, max_rows=20)
         )
-
-    def _dataset(self, values: Mapping[str, np.ndarray], *leading: str) -> xr.Dataset:
-        variables, coords = {}, {}
-        for name, x in values.items():
-            axes = self._target.axes(name, x.shape[len(leading) :])
-            variables[name] = ([*leading, *(dim for dim, _ in axes)], x.copy())
-            coords.update(axes)
-        return xr.Dataset(variables, coords)
 
     @property
     def _shares(self) -> np.ndarray:

@@ -71,12 +71,12 @@ class _Refiner:
         else:
             growth = 0.5 if self._bend() else np.clip(shortfall / 2, 0.5, 1)
             count = min(allowance, int(growth * len(design)))
-            degree, reference = (
-                highest_degree(size, len(design) + count),
-                self.fit.expansion.reference,
-            )
+            degree = highest_degree(size, len(design) + count)
+            reference = self.fit.expansion.reference
             if reference.curved:
-                self._extend(reference, count, 1 + 0.75 / size)
+                # Some points ignore the map, to find any mass that it has missed.
+                self._extend(self._choices(degree)[0], count // 4, 1 + 1.5 / size)
+                self._extend(reference, count - count // 4, 1 + 0.75 / size)
             else:  # higher degrees reach further out, and the design has to follow them
                 self._extend(reference, count, (1 + 2 * degree / (size + 1)) ** 0.35)
             self.fit = self._best([reference] if reference.curved else self._choices(degree))
@@ -231,7 +231,7 @@ def fit_spectral(
         ``"adaptive"`` starts from Laplace's approximation and moves to the posterior's moments,
         and on to a transport map if the posterior is too curved for that.
         ``"prior"`` stays with the prior, which suits weak data only. It is exactly the prior if
-        that is normal, lognormal or uniform, and else Laplace's approximation of it.
+        that is normal, lognormal, exponential or uniform, and else the nearest of these.
     starts : int
         The number of searches for a mode. Each mode gets its own expansion.
     random_seed : int or Generator, optional

@@ -4,18 +4,21 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+import xarray as xr
 from pytensor.compile import SharedVariable
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorVariable
 
+from .._compat import labelled
 from ..errors import FidelityError
 from ..forward.graph import simulator_calls
 from ..simulation.ledger import RUNS
@@ -34,8 +37,8 @@ class Target:
         self.model = model = pm.modelcontext(model)
         refuse_unsuitable(model, method)
         start = model.initial_point(random_seed=0)
-        self._shapes = [start[value.name].shape for value in model.value_vars]
-        sizes = [math.prod(shape) for shape in self._shapes]
+        shapes = [start[value.name].shape for value in model.value_vars]
+        sizes = [math.prod(shape) for shape in shapes]
         self.size = sum(sizes)
         if self.size > limit:
             raise ValueError(
@@ -51,7 +54,7 @@ class Target:
         self._logp, self._log_prior, *values = _rewire(
             [model.logp() - excess, model.varlogp - excess, *model.replace_rvs_by_values(named)],
             model.value_vars,
-            self._shapes,
+            shapes,
             self._point,
         )
         refuse_random(self._logp, method)
@@ -61,15 +64,16 @@ class Target:
             rv.name: np.array(model.rvs_to_values[rv].eval(mode=NUMPY)) for rv in model.observed_RVs
         }
         self.constants = {x.name: np.array(x.eval(mode=NUMPY)) for x in model.data_vars}
-        self._coords = {dim: labels for dim, labels in model.coords.items() if labels is not None}
+        self._dims = SimpleNamespace(
+            coords=dict(model.coords), named_vars_to_dims=dict(model.named_vars_to_dims)
+        )
         elements = self.size + sum(data.size for data in self.observed.values())
         self._rows = int(np.clip(_ELEMENTS // elements, 1, 1024))
         self._density = Batched(self._point, [self._logp], self._rows)
         self._functions: dict[tuple[str, ...], Batched] = {}
         calls = simulator_calls([self._logp, *values])
         self._ledgers = {call.op.evaluator.simulator.ledger for call in calls}
-        self._earlier_runs = 0
-        self._earlier_runs = self.runs
+        self._earlier_runs = self._all_runs()
         #: Likelihood evaluations so far; a gradient counts as the differences it stands for.
         self.evaluations = 0
         self.budget: float = math.inf
@@ -77,7 +81,10 @@ class Target:
     @property
     def runs(self) -> int:
         """The simulator runs made since the target was set up."""
-        return sum(int(ledger.cells[RUNS]) for ledger in self._ledgers) - self._earlier_runs
+        return self._all_runs() - self._earlier_runs
+
+    def _all_runs(self) -> int:
+        return sum(int(ledger.cells[RUNS]) for ledger in self._ledgers)
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         """The log of prior times likelihood at points (n, size); -inf where it has no value."""
@@ -158,19 +165,19 @@ class Target:
     @cached_property
     def labels(self) -> list[str]:
         """A name such as ``"k[0]"`` for each element of the free variables."""
-        labels = []
+        labels, dataset = (
+            [],
+            self.labelled({name: np.zeros(self.shapes[name]) for name in self.free}),
+        )
         for name in self.free:
-            shape = self.shapes[name]
-            axes = [ticks for _, ticks in self.axes(name, shape)]
+            axes = [dataset.indexes[dim] for dim in dataset[name].dims]
             keys = (", ".join(map(str, key)) for key in itertools.product(*axes))
-            labels += [f"{name}[{key}]" if shape else name for key in keys]
+            labels += [f"{name}[{key}]" if axes else name for key in keys]
         return labels
 
-    def axes(self, name: str, shape: tuple[int, ...]) -> list[tuple[str, list[Any]]]:
-        """The name and the labels of each dimension of a variable."""
-        named = self.model.named_vars_to_dims.get(name) or (None,) * len(shape)
-        dims = [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(named)]
-        return [(d, list(self._coords.get(d, range(n)))) for d, n in zip(dims, shape, strict=True)]
+    def labelled(self, values: Mapping[str, np.ndarray], *leading: str) -> xr.Dataset:
+        """A copy of some variables, with the labels that the model had at the start."""
+        return labelled(values, self._dims, leading).copy(deep=True)
 
     @property
     def names(self) -> tuple[str, ...]:

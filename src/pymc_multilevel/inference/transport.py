@@ -107,7 +107,8 @@ class _Refiner:
             control = Quadrature.sampled(points, log_own, log_own - log_proposal, groups)
             controlled = rule.controlled(self.known, control)
             plain, other = (each.moments(each.points) for each in (rule, controlled))
-            if (other[2:] / plain[1]).max() < (plain[2:] / plain[1]).max():
+            scale = np.linalg.norm(self.frame.factor, axis=1)
+            if (other[2:] / scale).max() < (plain[2:] / scale).max():
                 rule = controlled
         degree = self.mapping.degree
         return _Transported(self.density, proposal, degree, rule, points, log_weights, variance, k)

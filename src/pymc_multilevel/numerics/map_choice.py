@@ -26,7 +26,9 @@ def variance_diagnostic(mapping: Map, design: Design, rows: np.ndarray | slice) 
     own, true = log_density(mapping, design.points[rows]), design.log_values[rows] - design.log_mass
     weights = special.softmax(np.logaddexp(own, true) - design.log_crowding[rows])
     ratios = np.nan_to_num(true - own).clip(-5, 5)
-    return float(np.nan_to_num(weights @ (ratios - weights @ ratios) ** 2, nan=np.inf))
+    mean = weights @ ratios
+    astray = max(abs(mean) - 1, 0) ** 2  # a map that is far too low everywhere has no variance
+    return float(np.nan_to_num(weights @ (ratios - mean) ** 2 + astray, nan=np.inf))
 
 
 def choose_map(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, special
 from scipy.optimize.elementwise import find_root
 
 from .frames import Frame, log_normal
@@ -26,6 +26,8 @@ _STEEPEST = 30.0
 #: The least slope. Without it a tail that no point has seen could stretch out without limit.
 _FLATTEST = 0.1
 _RIDGE = 1e-7
+#: The penalty on a map that moves its mass away from all the points.
+_LEAK = 0.03
 
 
 class _Component:
@@ -198,27 +200,29 @@ def fit_map(
 ) -> Triangular:
     """Fit a map to an importance sample, by Levenberg-Marquardt steps.
 
-    The loss is the Kullback-Leibler divergence from the sample to the map, in its form for
-    unnormalised measures. Each of its terms vanishes where the two densities agree, so it has no
-    sampling noise at a perfect fit; and it punishes thin tails, as importance sampling needs.
+    The loss is the Kullback-Leibler divergence from the sample to the map, with both normalised
+    over the sample's points. So it has no sampling noise at a perfect fit, and the map gains
+    nothing by cutting off a tail that the points have missed.
     """
     likeness = Likeness(start, points)
     ridge = _RIDGE + 0.1 * (weights @ weights) ** 2 * len(start.coefficients)
 
-    def assess(coefficients: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    def assess(coefficients: np.ndarray) -> tuple[float, np.ndarray, np.ndarray, float]:
         values, derivatives = likeness(coefficients)
-        log_masses = values - log_crowding
+        log_seen = special.logsumexp(values - log_crowding)
+        log_masses = values - log_crowding - log_seen
         masses = np.exp(log_masses)
-        loss = masses.sum() - weights @ log_masses + ridge / 2 * coefficients @ coefficients
-        return loss, masses, derivatives
+        penalty = ridge * coefficients @ coefficients + _LEAK * log_seen**2
+        return penalty / 2 - weights @ log_masses, masses, derivatives, log_seen
 
-    perfect = 1 - weights @ np.log(weights.clip(min=1e-300))
+    perfect = -weights @ np.log(weights.clip(min=1e-300))
     coefficients, damping = start.coefficients, 1e-3
-    loss, masses, derivatives = assess(coefficients)
+    loss, masses, derivatives, log_seen = assess(coefficients)
     for _ in range(15):
-        gradient = (masses - weights) @ derivatives + ridge * coefficients
-        derivatives *= np.sqrt((masses + weights) / 2)[:, None]
-        fisher = derivatives.T @ derivatives
+        mean = masses @ derivatives
+        gradient = (1 + _LEAK * log_seen) * mean - weights @ derivatives + ridge * coefficients
+        derivatives = (derivatives - mean) * np.sqrt((masses + weights) / 2)[:, None]
+        fisher = derivatives.T @ derivatives + _LEAK * np.outer(mean, mean)
         while True:
             try:
                 factor = linalg.cho_factor(fisher + (ridge + damping) * np.eye(len(fisher)))
@@ -230,7 +234,7 @@ def fit_map(
             if (damping := 10 * damping) > 1e6:
                 return replace(start, coefficients=coefficients)
         gain, coefficients, damping = loss - outcome[0], trial, damping / 10
-        loss, masses, derivatives = outcome
+        loss, masses, derivatives, log_seen = outcome
         if gain < 0.03 * (loss - perfect) and damping < 0.1:
             break
     return replace(start, coefficients=coefficients)
