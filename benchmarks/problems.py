@@ -12,6 +12,7 @@ import pandas as pd
 import pymc as pm
 
 import pymc_multilevel as pmm
+from pymc_multilevel.cases import nasa as nasa_case
 from pymc_multilevel.cases import theophylline as theophylline_case
 
 
@@ -140,4 +141,72 @@ def warfarin(data, wrap=black_box):
         mean = forward(*own, subjects["dose_mg"].first().to_numpy(), times)
         sigma = pm.HalfNormal("a", 1) + pm.HalfNormal("b", 0.2) * abs(mean)
         pm.Normal("y", mean, sigma, observed=table["conc_mg_per_l"].to_numpy())
+    return model
+
+
+def nasa(data, wrap=black_box):
+    return nasa_case.build(wrap(nasa_case.stand_in, "(),(),(),(),()->()"))
+
+
+# The three problems below were first run after the method's constants were fixed.
+
+
+def vibration(frequency, damping, amplitude, t):
+    decay = np.exp(-(damping * frequency)[:, None] * t)
+    return amplitude[:, None] * decay * np.cos(frequency[:, None] * t)
+
+
+def oscillators(data, wrap=black_box):
+    """Free vibration of 15 parts over about three periods: the frequency has false modes."""
+    rng = np.random.default_rng(3)
+    t = np.sort(rng.uniform(0, 3, (15, 40)))
+    truth = np.array([[6.0], [0.05]]) * rng.lognormal(0, [[0.1], [0.3]], (2, 15))
+    y = vibration(*truth, np.ones(15), t) + rng.normal(0, 0.05, t.shape)
+    with pm.Model() as model:
+        frequency = pm.LogNormal(
+            "w", pm.Normal("w_mu", 1.7, 0.3), pm.HalfNormal("w_sigma", 0.2), shape=15
+        )
+        damping, amplitude = population("zeta", 0.05, 15, 0.5), pm.Normal("amplitude", 1, 0.3)
+        mean = wrap(vibration, "(),(),(),(t)->(t)")(frequency, damping, amplitude, t)
+        pm.Normal("y", mean, pm.HalfNormal("sigma", 0.2), observed=y)
+    return model
+
+
+def voce(strength, gain, rate, strain):
+    return strength[:, None] + gain[:, None] * (1 - np.exp(-rate[:, None] * strain))
+
+
+def hardening(data, wrap=black_box):
+    """Sixty tensile tests at the same strains, so they share an emulator; Student-t noise."""
+    rng, strain = np.random.default_rng(4), np.linspace(0.005, 0.15, 12)
+    truth = np.array([[350e6], [200e6], [15.0]]) * rng.lognormal(0, [[0.05], [0.1], [0.2]], (3, 60))
+    y = voce(*truth, strain) + 3e6 * rng.standard_t(4, (60, 12))
+    with pm.Model() as model:
+        own = [population(*p, 60, 0.3) for p in [("strength", 3e8), ("gain", 3e8), ("rate", 10)]]
+        mean = wrap(voce, "(),(),(),(e)->(e)")(*own, strain)
+        pm.StudentT("y", nu=4, mu=mean, sigma=pm.HalfNormal("sigma", 1e7), observed=y)
+    return model
+
+
+def breakthrough(velocity, dispersion, decay, mass, t):
+    v, D, k = velocity[:, None], dispersion[:, None], decay[:, None]
+    return (
+        mass[:, None]
+        / np.sqrt(4 * np.pi * D * t)
+        * np.exp(-((10 - v * t) ** 2) / (4 * D * t) - k * t)
+    )
+
+
+def tracer(data, wrap=black_box):
+    """One tracer test with 500 outputs, in which velocity, decay and mass trade off."""
+    t = np.linspace(0.1, 30, 500)
+    y = breakthrough(*np.array([[0.9], [0.4], [0.03], [5.0]]), t)[0]
+    y = y + np.random.default_rng(5).normal(0, 0.02, 500)
+    with pm.Model() as model:
+        own = [
+            pm.LogNormal(n, np.log(m), 0.7)
+            for n, m in [("v", 1), ("D", 0.3), ("k", 0.02), ("mass", 4)]
+        ]
+        mean = wrap(breakthrough, "(),(),(),(),(t)->(t)")(*own, t)
+        pm.Normal("y", mean, pm.HalfNormal("sigma", 0.1), observed=y)
     return model

@@ -13,7 +13,7 @@ from .forward.model import ForwardModel as ForwardModel
 from .inference.bridge import fit_bridge as fit_bridge
 from .inference.comparison import Comparison as Comparison
 from .inference.comparison import compare_models as compare_models
-from .inference.emulation.job import sample_emulated as sample_emulated
+from .inference.emulation.sample import sample_emulated as sample_emulated
 from .inference.fit import Fit as Fit
 from .inference.laplace import fit_laplace as fit_laplace
 from .inference.spectral import fit_spectral as fit_spectral

@@ -20,6 +20,7 @@ import xarray as xr
 
 from .._compat import Draws, from_groups, labelled
 from ..errors import SimulatorError
+from ..simulation.processes import interrupt
 from .starts import avoiding_failures
 
 
@@ -171,6 +172,7 @@ class _Stoppable:
         return error
 
     def _ending(self, how: str) -> Any:
+        interrupt()  # Ctrl-C reaches the main thread only, and the others may wait for hours
         self._alarm.heard.set()
         try:
             return getattr(super(), how)()

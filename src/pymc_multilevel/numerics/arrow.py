@@ -89,12 +89,12 @@ class Frame:
     def push(self, scores: np.ndarray) -> np.ndarray:
         """The displacement that has these scores."""
         p = self.partition
-        return _multiply(scores, p.shared, p.local, self.corner, self.edge, self.blocks, False)
+        return multiply(scores, p.shared, p.local, self.corner, self.edge, self.blocks, False)
 
     def pull(self, gradient: np.ndarray) -> np.ndarray:
         """A gradient with respect to the scores."""
         p = self.partition
-        return _multiply(gradient, p.shared, p.local, self.corner, self.edge, self.blocks, True)
+        return multiply(gradient, p.shared, p.local, self.corner, self.edge, self.blocks, True)
 
     def shared_scores(self, point: np.ndarray) -> np.ndarray:
         return np.linalg.solve(self.corner, (point - self.centre)[self.partition.shared])
@@ -123,7 +123,7 @@ class Frame:
 
 
 @numba.njit(cache=True)
-def _multiply(
+def multiply(
     vector: np.ndarray,
     shared: np.ndarray,
     local: np.ndarray,
@@ -132,6 +132,7 @@ def _multiply(
     blocks: np.ndarray,
     transposed: bool,
 ) -> np.ndarray:
+    """A frame's factor, or its transpose, times a vector."""
     result, ends, sums = np.zeros(len(vector)), vector[shared], np.zeros(len(shared))
     for i in range(len(shared)):
         for j in range(len(shared)):

@@ -1,26 +1,19 @@
 """One transition of the multinomial No-U-Turn sampler (Hoffman and Gelman 2014; Betancourt 2017).
 
 It is here because the emulated sampler puts jumps and corrections between transitions, and changes
-its metric with the mode, which PyMC's and nutpie's samplers do not allow.
+its coordinates with the mode, which PyMC's and nutpie's samplers do not allow.
 """
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arrow import Frame
-
 MAX_DEPTH = 8
 
-Density = Callable[[np.ndarray], tuple[float, np.ndarray]]
-
-
-class State(NamedTuple):
-    point: np.ndarray
-    logp: float
-    gradient: np.ndarray
+#: At a position: the log-density, its gradient, and whatever the caller wants back.
+Reading = tuple[float, np.ndarray, Any]
 
 
 class Statistics(NamedTuple):
@@ -31,7 +24,7 @@ class Statistics(NamedTuple):
 
 
 class _End(NamedTuple):
-    point: np.ndarray
+    position: np.ndarray
     momentum: np.ndarray
     force: np.ndarray
 
@@ -41,19 +34,19 @@ class _Tree(NamedTuple):
     far: _End
     momenta: np.ndarray
     log_weight: float
-    chosen: tuple[State, float]
+    chosen: tuple[Any, float]
 
 
 def transition(
-    density: Density,
-    state: State,
-    frame: Frame,
-    step: float,
+    read: Callable[[np.ndarray], Reading],
+    position: np.ndarray,
     momentum: np.ndarray,
+    step: float,
     rng: np.random.Generator,
-) -> tuple[State, Statistics]:
-    """Move from a state, given a fresh standard normal momentum in the frame's scores."""
-    energy = momentum @ momentum / 2 - state.logp
+) -> tuple[Any, Statistics]:
+    """Move with a fresh standard normal momentum; return what was read at the chosen position."""
+    logp, force, payload = read(position)
+    energy = momentum @ momentum / 2 - logp
     steps, accepted, diverging = 0, 0.0, False
 
     def grow(end: _End, depth: int, step: float) -> _Tree | None:
@@ -66,20 +59,19 @@ def transition(
             tree, turned = _join(first, second, False, rng)
             return None if turned else tree
         halfway = end.momentum + step / 2 * end.force
-        point = end.point + step * frame.push(halfway)
-        logp, gradient = density(point)
-        force = frame.pull(gradient)
-        end = _End(point, halfway + step / 2 * force, force)
-        here = end.momentum @ end.momentum / 2 - logp
+        position = end.position + step * halfway
+        logp, force, payload = read(position)
+        end = _End(position, halfway + step / 2 * force, force)
+        here = end.momentum.dot(end.momentum) / 2 - logp
         steps += 1
         if not here - energy < 1000:
             diverging = True
             return None
         accepted += math.exp(min(energy - here, 0.0))
-        return _Tree(end, end, end.momentum, energy - here, (State(point, logp, gradient), here))
+        return _Tree(end, end, end.momentum, energy - here, (payload, here))
 
-    start = _End(state.point, momentum, frame.pull(state.gradient))
-    tree = _Tree(start, start, momentum, 0.0, (state, energy))
+    start = _End(position, momentum, force)
+    tree = _Tree(start, start, momentum, 0.0, (payload, energy))
     for depth in range(MAX_DEPTH):
         if rng.random() < 0.5:
             tree, step = tree._replace(near=tree.far, far=tree.near), -step

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
+import numba
 import numpy as np
 from scipy import linalg
 from scipy.spatial.distance import cdist
@@ -32,13 +33,9 @@ class _Data:
 
     def judge(self, residuals: np.ndarray) -> tuple[float, np.ndarray]:
         """The error of residuals in the targets, and which column serves each output best."""
-        plain, logged = np.split(residuals, 2, axis=1)
-        logged = self.y * np.expm1(np.clip(-logged, -30, 30))
-        errors = self.care**2 @ np.hstack([plain, logged]) ** 2 / (self.care**2).sum()
-        plain, logged = np.split(np.nan_to_num(errors, nan=np.inf), 2)
-        use_log = (self.signs != 0) & (logged < 0.7 * plain)
-        error = np.where(use_log, logged, plain) @ self.importance**2
-        return float(np.nan_to_num(error, nan=np.inf)), use_log
+        return _judge(
+            np.ascontiguousarray(residuals), self.y, self.signs, self.care, self.importance
+        )
 
     def patch(self, terms: np.ndarray, weights: np.ndarray, residuals: np.ndarray) -> Patch:
         error, use_log = self.judge(residuals)
@@ -47,6 +44,26 @@ class _Data:
         reach = 1.2 * np.linalg.norm(self.scores, axis=1).max() + 1e-9
         kernels, signs = (np.empty((k, 0)), np.zeros(k)), self.signs * use_log
         return Patch(self.region, reach, terms, *kernels, own, signs, error, everywhere(k))
+
+
+@numba.njit(cache=True, error_model="numpy")
+def _judge(
+    residuals: np.ndarray,
+    y: np.ndarray,
+    signs: np.ndarray,
+    care: np.ndarray,
+    importance: np.ndarray,
+) -> tuple[float, np.ndarray]:
+    outputs = len(signs)
+    plain, logged = np.zeros(outputs), np.zeros(outputs)
+    for i in range(len(y)):
+        for o in range(outputs):
+            plain[o] += (care[i] * residuals[i, o]) ** 2
+            if signs[o]:
+                logged[o] += (care[i] * y[i, o] * np.expm1(-residuals[i, outputs + o])) ** 2
+    use_log = (signs != 0) & (logged < 0.7 * plain)
+    error = (np.where(use_log, logged, plain) * importance**2).sum() / (care**2).sum()
+    return (error if error == error else np.inf), use_log
 
 
 def fit_patch(
@@ -86,7 +103,7 @@ def find_cut(
     data = _select(x, y, cloud, Region.around(cloud, positive), importance)
     rank, count = data.region.rank, len(data.y)
     degree = max(d for d in (1, 2, 3) if d == 1 or 4 * math.comb(rank + d, d) <= count)
-    terms = _ordered_terms(rank, None)[: math.comb(rank + degree, degree)]
+    terms = _ordered_terms(rank, math.comb(rank + degree, degree))
     fewest = 2 * rank + 4
     if not rank or count < 3 * fewest:
         return None
@@ -126,7 +143,7 @@ def _select(
     y, care = y[keep], 1 / (1 + (radii[keep] / max(edge, fewest)) ** 4)
     # Where the outputs are far from the usual ones, it is enough to know that they are far.
     misfit = np.linalg.norm((y - np.median(y, axis=0)) * importance, axis=1)
-    care = care / np.hypot(1, misfit / (3 * np.quantile(misfit, 0.7) + 1e-300))
+    care = care / np.hypot(1, misfit / (3 * max(np.quantile(misfit, 0.7), 1.0)))
     signs = 1.0 * (y > 0).all(axis=0) - (y < 0).all(axis=0)
     targets = np.hstack([y, np.log(np.where(signs != 0, np.abs(y), 1.0))])
     return _Data(region, x[keep], region.scores(x[keep]), y, targets, signs, care, importance)
@@ -136,20 +153,20 @@ def _polynomial(data: _Data, curved: np.ndarray | None, enough: float) -> Patch:
     """The best of nested sets of monomials, which one QR decomposition serves."""
     rank, count = data.region.rank, len(data.y)
     most = int(np.clip(0.7 * count, min(rank + 1, count), _MOST_TERMS))
-    terms = _ordered_terms(rank, curved)[:most]
+    terms = _ordered_terms(rank, most, curved)
     design = monomials(data.scores, terms) * data.care[:, None]
     norms = np.linalg.norm(design, axis=0) + 1e-300
     q, r = linalg.qr(design / norms, mode="economic", check_finite=False)
     usable = int(np.cumprod(np.abs(np.diag(r)) > 1e-8).sum())
     targets = data.targets * data.care[:, None]
-    projections = q.T @ targets
+    projections, leverage = q.T @ targets, np.cumsum(q**2, axis=1)
     linear = min(rank + 1, usable)
     sizes = np.unique(np.geomspace(linear, usable, 12).round().astype(int))
     if curved is None:  # whole degrees
         sizes = np.unique([min(math.comb(rank + d, d), usable) for d in range(1, 15)])
     best = (np.inf, linear, data.targets)
     for size in sizes:
-        slack = np.maximum(1 - (q[:, :size] ** 2).sum(axis=1), 1e-12) * data.care
+        slack = np.maximum(1 - leverage[:, size - 1], 1e-12) * data.care
         residuals = (targets - q[:, :size] @ projections[:size]) / slack[:, None]
         if (error := data.judge(residuals)[0]) < 0.9 * best[0]:
             best = (error, size, residuals)
@@ -166,7 +183,7 @@ def _along_curvature(data: _Data) -> tuple[_Data, np.ndarray]:
     The data pin down most directions, so the curvature that matters lies in a few others.
     """
     rank, k = data.region.rank, data.scores.shape[1]
-    terms = _ordered_terms(rank, None)[: math.comb(rank + 2, 2)]
+    terms = _ordered_terms(rank, math.comb(rank + 2, 2))
     design = monomials(data.scores, terms) * data.care[:, None]
     fitted = np.linalg.lstsq(design, data.targets * data.care[:, None], rcond=1e-8)[0]
     _, use_log = data.judge(data.targets - design @ fitted / data.care[:, None])
@@ -185,7 +202,7 @@ def _along_curvature(data: _Data) -> tuple[_Data, np.ndarray]:
 def _processes(data: _Data, curved: np.ndarray) -> Iterator[Patch]:
     """Gaussian processes with a linear trend, over length scales and noise levels."""
     rank, k = data.region.rank, data.scores.shape[1]
-    terms = _ordered_terms(rank, None)[: rank + 1]
+    terms = _ordered_terms(rank, rank + 1)
     trend = monomials(data.scores, terms)
     free = linalg.qr(trend)[0][:, rank + 1 :]  # the contrasts that the trend does not touch
     for length in (1.0, 3.0, 9.0):
@@ -194,30 +211,32 @@ def _processes(data: _Data, curved: np.ndarray) -> Iterator[Patch]:
         variances, axes = np.linalg.eigh(free.T @ kernel @ free)
         axes = free @ axes
         projections = axes.T @ data.targets
-        for noise in (1e-11, 1e-8, 1e-6, 1e-4, 1e-2):
+        fits = []
+        for noise in (1e-11, 1e-8, 1e-5, 1e-2):
             inverse = 1 / (np.maximum(variances, 0) + noise)
             weights = axes @ (projections * inverse[:, None])
-            linear = np.linalg.lstsq(trend, data.targets - kernel @ weights)[0]
-            residuals = weights / (axes**2 @ inverse)[:, None]
-            patch = data.patch(terms, np.vstack([linear, weights]), residuals)
-            yield replace(patch, centres=np.ascontiguousarray(data.scores.T), sharpness=sharpness)
+            fits.append((weights, weights / (axes**2 @ inverse)[:, None]))
+        weights, residuals = min(fits, key=lambda fit: data.judge(fit[1])[0])
+        linear = np.linalg.lstsq(trend, data.targets - kernel @ weights)[0]
+        patch = data.patch(terms, np.vstack([linear, weights]), residuals)
+        yield replace(patch, centres=np.ascontiguousarray(data.scores.T), sharpness=sharpness)
 
 
-def _ordered_terms(rank: int, curved: np.ndarray | None) -> np.ndarray:
+def _ordered_terms(rank: int, count: int, curved: np.ndarray | None = None) -> np.ndarray:
     """Monomials in the form of `Patch.terms`, those expected to matter most first."""
-    powers, parents, last = _monomial_tree(rank)
+    degree = max(d for d in range(2, 15) if d == 2 or math.comb(rank + d, d) <= 10 * count)
+    powers, parents, last = _monomial_tree(rank, degree)
     degrees = powers.sum(axis=1)
     costs = degrees if curved is None else degrees - powers @ np.log(curved) / 1.5
     order = np.argsort(np.where(degrees <= 1, degrees - 2, costs), kind="stable")
-    return np.column_stack([np.argsort(order)[parents[order]], last[order]])
+    return np.column_stack([np.argsort(order)[parents[order]], last[order]])[:count]
 
 
 @cache
-def _monomial_tree(rank: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _monomial_tree(rank: int, degree: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """All monomials up to a degree, each with the one it extends and the score it adds."""
     if rank == 0:
         return np.zeros((1, 0), int), np.zeros(1, int), np.zeros(1, int)
-    degree = max(d for d in range(2, 15) if d == 2 or math.comb(rank + d, d) <= 6000)
     powers = np.asarray(total_degree(rank, degree), dtype=int)
     powers = powers[np.argsort(powers.sum(axis=1), kind="stable")]
     last = (powers > 0).argmax(axis=1)

@@ -1,13 +1,14 @@
 """Markov chains on the emulated posterior: NUTS within a mode, and jumps between modes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import arviz as az
 import numpy as np
 
 from ...numerics.arrow import Curvature, Frame
-from ...numerics.nuts import State, Statistics, transition
+from ...numerics.charts import Chart, State
+from ...numerics.nuts import Statistics, transition
 from .density import Density
 from .search import Modes
 from .structure import Structure
@@ -53,9 +54,13 @@ class Draws:
 class Cell:
     """The part of the space nearest to one mode, and how to move within it."""
 
-    frame: Frame
+    chart: Chart
     curvature: Curvature | None = None
     step: float = 0.3
+
+    @property
+    def frame(self) -> Frame:
+        return self.chart.frame
 
 
 class Chains:
@@ -68,7 +73,7 @@ class Chains:
         rng: np.random.Generator,
     ) -> None:
         self.density, self.structure, self.modes, self.rng = density, structure, modes, rng
-        self.cells = [Cell(frame) for frame in modes.frames]
+        self.cells = [Cell(Chart.flat(frame)) for frame in modes.frames]
         self.count, self.states = count, []
         #: Jumps accepted between each pair of cells.
         self.crossings = np.zeros((len(self.cells),) * 2, int)
@@ -141,7 +146,10 @@ class Chains:
         """A NUTS transition with the metric of the state's cell."""
         cell = self.cells[index := self.cell_of(state.point)]
         momentum = self.rng.standard_normal(len(self.moving)) * self.moving
-        new, found = transition(self.density, state, cell.frame, cell.step, momentum, self.rng)
+        chart, position = cell.chart.around(state.point)
+        # With one step size, some trajectories would return to their start or its mirror image.
+        step = cell.step * self.rng.uniform(0.8, 1.2)
+        new, found = transition(chart.reader(self.density), position, momentum, step, self.rng)
         if tune:
             self._tuned += 1
             gain = 2.5 * len(self.cells) ** 0.5 / (self._tuned + 3) ** 0.7
@@ -201,14 +209,17 @@ class Chains:
                 continue
             some = own[: int(np.clip(400 // (len(partition.shared) + 5), 2, 16))]
             cell.curvature = Curvature.measure(lambda p: self.density(p)[1], some, partition)
-            frame = cell.curvature.frame(own.mean(axis=0))
-            scores = np.array([frame.scores(point) for point in own[:200]])
-            forces = np.array([frame.pull(self.density(point)[1]) for point in own[:200]])
+            chart = Chart.measure(self.density, cell.curvature.frame(own.mean(axis=0)))
+            chart.taper[several := list(self.modes.alternatives)] = 0.0
+            positions, read = (
+                np.array(list(map(chart.locate, own[:300]))),
+                chart.reader(self.density),
+            )
+            forces = np.array([read(position)[1] for position in positions])
             # The geometric mean of two estimates of scale, as in nutpie.
-            factors = np.sqrt(scores.std(axis=0) / forces.std(axis=0))
-            factors[partition.local[list(self.modes.alternatives)]] = 1.0
-            factors = np.clip(np.nan_to_num(factors, nan=1.0), 0.02, 50)
-            cell.frame = replace(frame.stretched(factors), centre=own.mean(axis=0))
+            factors = np.sqrt(positions.std(axis=0) / forces.std(axis=0))
+            factors[partition.local[several]] = 1.0
+            cell.chart = chart.stretched(np.clip(np.nan_to_num(factors, nan=1.0), 0.02, 50))
 
 
 def named_statistics(rows: np.ndarray) -> dict[str, np.ndarray]:

@@ -55,7 +55,8 @@ def check(
     """
     density, sites, rng = emulators.density, emulators.density.sites, emulators.rng
     points = emulators.thinned(rng.permutation(points))
-    size = min(size, len(points))
+    # With crowded sites alone, more draws cost no runs.
+    size = min(200 if all(site.crowded for site in sites) else size, len(points))
     skip = skip or [np.zeros(site.rows, bool) for site in sites]
     visits = emulators.visit(points)
     emulators.move(visits)
@@ -143,7 +144,8 @@ def _rival(emulators: Emulators, s: int) -> tuple[Quilt, np.ndarray]:
     emulators miss the same feature.
     """
     site, rng = emulators.density.sites[s], emulators.rng
-    current, learners = emulators.quilt(s), [own[0] for own in emulators.learners[s]]
+    current, learners = site.stand_in, [own[0] for own in emulators.learners[s]]
+    assert isinstance(current, Quilt)
     counts = {x: int(np.clip(x.count // 4, 30, 400)) for x in learners}
     emulators.run({x: x.choose(count, rng) for x, count in counts.items()})
     before = [len(site.known(x.group)[0]) for x in learners]

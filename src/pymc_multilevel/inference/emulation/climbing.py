@@ -98,7 +98,8 @@ class Climber:
         partition = self.structure.partition
         free, before = ~self.structure.simulated, self._last_mass
         free[partition.local[~self.active]] = False
-        for _ in range(2):  # the probes follow the frame, and the frame follows the noise level
+        # The probes follow the frame, and the frame follows the noise level.
+        for _ in range(1 + free.any()):
             self.settle(np.flatnonzero(free & (not self.anchored)))
             curvature = Curvature.measure(lambda p: self.probe(p)[1], self.point[None], partition)
             self.frame = curvature.frame(self.point)
@@ -265,7 +266,7 @@ def advance(climbers: Sequence[Climber], runs: Runs) -> None:
     points = [climber.propose() for climber in climbers]
     going = [(c, point) for c, point in zip(climbers, points, strict=True) if not c.done]
     if going:
-        climbers, points = zip(*going, strict=True)  # type: ignore[assignment]
+        climbers, points = [c for c, _ in going], [point for _, point in going]
         for climber, point, truth in zip(
             climbers, points, _simulate(climbers, points, runs), strict=True
         ):

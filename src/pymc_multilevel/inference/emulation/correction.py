@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..._compat import smooth_weights
-from ...numerics.nuts import State
+from ...numerics.charts import Chart, State
 from .chains import Cell, Chains, Draws, named_statistics
 from .density import Density, Evaluation
 from .runs import Runs
@@ -54,7 +54,7 @@ class _Walker:
 
 
 class Metropolis:
-    """Delayed acceptance: the emulators propose, and the simulator accepts experiment by experiment.
+    """Delayed acceptance: emulators propose, and the simulator accepts for each experiment.
 
     Each iteration first moves everything but the rough blocks, which costs runs only if a shared
     unknown reaches the simulator, and then each rough block on its own (Christen and Fox 2005).
@@ -209,4 +209,4 @@ class Metropolis:
         if cell.curvature is None or not self.blocks.any():
             return replace(cell)
         held = cell.curvature.frame(cell.frame.centre, 0.0, np.where(self.blocks, np.inf, 0.0))
-        return replace(cell, frame=held)
+        return replace(cell, chart=Chart.flat(held))

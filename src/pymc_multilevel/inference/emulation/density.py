@@ -51,6 +51,11 @@ class Truth(NamedTuple):
 class Density:
     def __init__(self, model: pm.Model) -> None:
         _refuse_unsuitable(model)
+        inner = [call for rv in model.basic_RVs for call in calls_inside(rv.owner.op)]
+        calls = simulator_calls(model.basic_RVs + model.potentials) + inner
+        #: Each simulator's counts beforehand, as a template's first log-density makes a few runs.
+        self.counts = {s: s.ledger.cells.copy() for s in map(_simulator, calls)}
+        self._integrated = set(map(_simulator, inner))
         self.model, start = model, model.initial_point(random_seed=0)
         self.shapes = [start[value.name].shape for value in model.value_vars]
         self.start = self._flatten(start)
@@ -183,13 +188,13 @@ class Density:
         for node in fgraph.toposort():
             if hidden := calls_inside(node.op):
                 raise ValueError(
-                    f"{hidden[0].op.evaluator.simulator.name} is called inside {node.op}, where it "
+                    f"{_simulator(hidden[0]).name} is called inside {node.op}, where it "
                     "cannot be emulated. Move the loop into the simulator, or use pm.sample."
                 )
             if not isinstance(node.op, Simulate):
                 continue
             op, values = node.op, self.evaluate_once(node.inputs)
-            name = op.evaluator.simulator.name
+            name = _simulator(node).name
             unknown = tuple(i for i, x in enumerate(node.inputs) if self.vector in ancestors([x]))
             if stepped := [op.layout.names[i] for i in unknown if i not in op.layout.varied]:
                 raise ValueError(
@@ -201,7 +206,15 @@ class Density:
             downstream = any(
                 isinstance(x.owner.op, Emulate) for x in ancestors(node.inputs) if x.owner
             )
-            site = Site(op.evaluator.simulator, op.batch(values), unknown, downstream)
+            # The rows of a PushForward are points of an integral, and its fixed inputs tensors.
+            integrated = _simulator(node) in self._integrated
+            if integrated:
+                unknown = tuple(
+                    i for i in op.layout.varied if i in unknown or not op.layout.inputs[i]
+                )
+            site = Site(_simulator(node), op.batch(values), unknown, downstream, integrated)
+            for other in self.sites:
+                site.share_runs_with(other)
             if site.inputs > MOST_INPUTS:
                 raise ValueError(
                     f"{name} has {site.inputs} unknown inputs in each run, and emulators take at "
@@ -217,13 +230,17 @@ class Density:
         return np.hstack([np.ravel(point[x.name]) for x in self.model.value_vars], dtype=float)
 
 
+def _simulator(call: Any) -> Any:
+    return call.op.evaluator.simulator
+
+
 def _refuse_unsuitable(model: pm.Model) -> None:
     if not model.free_RVs:
         raise ValueError("The model has no unknowns to sample. Give an input a prior.")
     if model.discrete_value_vars:
         raise ValueError(
-            f"{model.discrete_value_vars[0].name} is discrete, and sample_emulated needs continuous "
-            "unknowns. Sum it out, as pm.Mixture does, or use pm.sample."
+            f"{model.discrete_value_vars[0].name} is discrete, and sample_emulated needs "
+            "continuous unknowns. Sum it out, as pm.Mixture does, or use pm.sample."
         )
 
 

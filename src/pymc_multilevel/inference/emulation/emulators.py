@@ -60,7 +60,24 @@ class Emulators:
             for s in range(len(sites)):
                 x[s][p] = found.x[s]
                 squares[s] += found.slopes[s] ** 2 if usable else 0.0
-        return [Visits(a, np.sqrt(b / max(count, 1))) for a, b in zip(x, squares, strict=True)]
+        return [
+            Visits(x[s], np.sqrt(squares[s] / max(count, 1) + self._curvature(s, points[:6]) / 2))
+            for s in range(len(sites))
+        ]
+
+    def _curvature(self, s: int, points: Any) -> Any:
+        """How the log-density bends in each output. Its slope alone is zero at a perfect fit."""
+        site = self.density.sites[s]
+        if site.crowded:
+            return 0.0
+        outputs = [site.known(row)[1] for row in range(site.rows)]
+        nudge = 0.01 * np.concatenate([y.std(axis=0) if len(y) else y.sum(axis=0) for y in outputs])
+        bends, given = [], [None] * len(self.density.sites)
+        for point in points:
+            here, shift = self.density.evaluate(point), nudge * self.rng.choice([-1, 1], len(nudge))
+            there = self.density.evaluate(point, [*given[:s], here.y[s] + shift])
+            bends.append((here.slopes[s] - there.slopes[s]) / shift)
+        return np.abs(np.median(np.nan_to_num(bends, posinf=0, neginf=0), axis=0))
 
     def thinned(self, points: np.ndarray) -> np.ndarray:
         """As many of the points as a visit can hold in memory."""

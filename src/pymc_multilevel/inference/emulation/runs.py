@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 import weakref
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,9 +35,11 @@ _unfinished: weakref.WeakKeyDictionary[Simulator, _Attempt] = weakref.WeakKeyDic
 class Runs:
     """Runs batches for a job. Batches from an unfinished attempt are free."""
 
-    def __init__(self, simulators: Iterable[Simulator], limit: int, random_seed: Any) -> None:
-        self.simulators, self.limit = list(dict.fromkeys(simulators)), limit
-        self._before = {cell: self._total(cell) for cell in (RUNS, FAILURES)}
+    def __init__(
+        self, counts: Mapping[Simulator, np.ndarray], limit: int, random_seed: Any
+    ) -> None:
+        """``counts`` holds each simulator's ledger as it was when the job began."""
+        self.simulators, self._before, self.limit = list(counts), counts, limit
         earlier = [_unfinished[s].seed for s in self.simulators if s in _unfinished]
         fresh = int(np.random.default_rng(random_seed).integers(2**63))
         self.seed = earlier[0] if earlier and random_seed is None else fresh
@@ -49,11 +51,11 @@ class Runs:
 
     @property
     def spent(self) -> int:
-        return self._total(RUNS) - self._before[RUNS]
+        return self._total(RUNS)
 
     @property
     def failures(self) -> int:
-        return self._total(FAILURES) - self._before[FAILURES]
+        return self._total(FAILURES)
 
     def afford(self, runs: int) -> None:
         if self.spent + runs > self.limit:
@@ -109,4 +111,4 @@ class Runs:
         return np.allclose(simulator.run(batch), values, 1e-6, 1e-9 * np.abs(values).max())
 
     def _total(self, cell: int) -> int:
-        return sum(int(simulator.ledger.cells[cell]) for simulator in self.simulators)
+        return sum(int(s.ledger.cells[cell] - before[cell]) for s, before in self._before.items())

@@ -13,12 +13,12 @@ from .emulators import Emulators
 from .runs import Runs
 from .structure import Structure
 
-#: Starts go out in waves of these sizes, until one mode alone is found or the best is found often.
-_WAVES = (12, 6, 6)
+#: Starts go out in waves of these sizes, until each mode that matters is found three times.
+_WAVES = (12, 6, 6, 12, 12)
 #: The starts are tried on this many experiments first, if there are at least twice as many.
 _FEW = 10
 _MOST_STEPS = 30
-_MOST_MODES = 6
+_MOST_MODES = 12
 
 
 @dataclass
@@ -66,11 +66,12 @@ class Search:
         active = np.ones(count, bool)
         if count >= 2 * _FEW and not all(site.crowded for site in sites):
             active = np.isin(np.arange(count), self.rng.choice(count, _FEW, replace=False))
-        self.emulators.cover_prior(self.prior)
-        for size in _WAVES:
+        self.emulators.cover_prior(self.prior[:100])
+        for wave, size in enumerate(_WAVES):
             self._climb(self._starts(size, active))
             families = self._families()
-            if len(families) == 1 or len(families[0]) >= 3:
+            sizes = [len(f) for f in families if f[0].mass > families[0][0].mass - 5]
+            if min(sizes) >= 3 or (wave >= 2 and len(sizes) == 1):
                 break
         if not active.all():
             self._extend(families)
@@ -105,7 +106,10 @@ class Search:
 
     def _starts(self, count: int, active: np.ndarray) -> list[Climber]:
         """Joint draws from the prior at which every run works and the data are possible."""
-        points = self.prior[len(self.climbers) :][:count].copy()
+        points = self.prior[6 * len(self.climbers) :][: 6 * count].reshape(count, 6, -1)
+        # Where emulators stand in from the start, the best of a few draws costs no run.
+        free = all(site.crowded for site in self.density.sites)
+        points = np.array([max(few[: 6 if free else 1], key=self._height) for few in points])
         if not self.climbers and any(
             v is not None for v in self.density.model.rvs_to_initial_values.values()
         ):
@@ -119,6 +123,9 @@ class Search:
             raise self.density.sites[0].never_works()
         self.climbers += climbers
         return climbers
+
+    def _height(self, point: np.ndarray) -> float:
+        return self.density.evaluate(point).logp
 
     def _make_feasible(self, climbers: list[Climber]) -> None:
         local = self.structure.partition.local
@@ -152,10 +159,13 @@ class Search:
             if best is None or best.anchored:
                 return
             near = [c for c in climbers if c.mass > best.mass - max(100, abs(best.mass) / 2)]
-            if self.emulators.follow(near):
+            if self.emulators.follow(
+                near + [c for c in self.climbers if c not in climbers and c.mass > best.mass - 20]
+            ):
                 return
-            for climber in climbers:
+            for climber in near:
                 climber.restart(climber.active)
+            steps = 8
 
     def _spare_runs(self, going: list[Climber], step: int) -> None:
         """Stop the climbers that have joined a higher one, or have slowed down far below it."""
@@ -163,7 +173,8 @@ class Search:
         for climber in going:
             higher = [c for c in peers if c.mass > climber.mass and not climber.anchored]
             gap = max((c.mass for c in higher), default=-np.inf) - climber.mass
-            hopeless = step >= 10 and gap > self._negligible + 20 * climber.gain
+            patience = 20 if step >= 10 else 60 if step >= 4 else np.inf
+            hopeless = gap > self._negligible + patience * max(climber.gain, 1.0)
             climber.done |= hopeless or any(self._together(c, climber) for c in higher)
 
     def _together(self, leader: Climber, other: Climber) -> bool:

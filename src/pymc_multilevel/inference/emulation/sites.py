@@ -27,7 +27,12 @@ class Site:
     """One call of a simulator: a row for each experiment, with some arguments unknown."""
 
     def __init__(
-        self, simulator: Simulator, batch: Batch, unknown: tuple[int, ...], downstream: bool
+        self,
+        simulator: Simulator,
+        batch: Batch,
+        unknown: tuple[int, ...],
+        downstream: bool,
+        crowded: bool,
     ) -> None:
         #: Whether some of its inputs are another site's outputs.
         self.downstream = downstream
@@ -42,13 +47,14 @@ class Site:
         kinds: dict[Any, int] = {}
         keys = zip(*[[row.tobytes() for row in c] for c in known], [0] * self.rows, strict=True)
         groups = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
-        self.crowded = self.rows >= _CROWD * len(kinds)
+        self.crowded = crowded or self.rows >= _CROWD * len(kinds)
         #: The emulator of each row, and the rows of each emulator.
         self.groups = groups if self.crowded else np.arange(self.rows)
         order = np.argsort(self.groups, kind="stable")
         self.members = np.split(order, np.cumsum(np.bincount(self.groups))[:-1])
         #: Which inputs cannot be negative, and the spread of each (logged if so) under the prior.
         self.positive, self.scale = np.zeros(self.inputs, bool), np.ones(self.inputs)
+        self._kinds = list(kinds)
         self._runs: list[list[tuple[np.ndarray, np.ndarray]]] = [[] for _ in self.members]
 
         self.stand_in: StandIn = self.placeholder
@@ -56,6 +62,17 @@ class Site:
         self.given: np.ndarray | None = None
         #: The inputs and outputs of the last evaluation.
         self.x = self.y = np.empty(0)
+
+    def share_runs_with(self, other: "Site") -> None:
+        """Pool the runs with another site's, where both are crowded and their conditions equal."""
+        same = (self.simulator, self.batch.layout, self.unknown, self.inputs)
+        if (
+            self.crowded
+            and other.crowded
+            and same == (other.simulator, other.batch.layout, other.unknown, other.inputs)
+        ):
+            pools = dict(zip(other._kinds, other._runs, strict=True))
+            self._runs = [pools.get(*pair) for pair in zip(self._kinds, self._runs, strict=True)]
 
     def placeholder(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Harmless outputs that depend on every input of their own row."""
@@ -109,10 +126,10 @@ class Site:
         return values
 
     def known(self, group: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A group's runs so far: the inputs and outputs of those that worked, and those that failed."""
+        """The inputs and outputs of a group's runs that worked, and the inputs that failed."""
         empty = np.empty((0, self.inputs)), np.empty((0, self.sizes[self.members[group][0]]))
         x, y = (np.concatenate(parts) for parts in zip(empty, *self._runs[group], strict=True))
-        self._runs[group] = [(x, y)]
+        self._runs[group][:] = [(x, y)]
         worked = np.isfinite(y).all(axis=1)
         return x[worked], y[worked], x[~worked & self.inside(x) & np.isfinite(x).all(axis=1)]
 

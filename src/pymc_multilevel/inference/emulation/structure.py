@@ -1,6 +1,7 @@
 """What a model's log-density shows of itself before any run: scales, and independent blocks."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ MOST_SHARED = 1000
 
 @dataclass(frozen=True)
 class Structure:
-    """The unknowns of each experiment form a block; given the shared ones, blocks are independent."""
+    """Each experiment's unknowns are a block. Given the shared ones, blocks are independent."""
 
     partition: Partition
     #: The block of each term of the log-density, and of each site's rows; -1 for none.
@@ -86,9 +87,9 @@ def survey(density: Density, prior: np.ndarray, rng: np.random.Generator) -> Str
     shared = np.setdiff1d(np.arange(density.size), local)
     if len(shared) > MOST_SHARED:
         raise ValueError(
-            f"{len(shared):,} unknowns are shared between experiments, and sample_emulated takes at "
-            f"most {MOST_SHARED:,}. If they belong to single experiments, give the likelihood one "
-            "term per experiment and not their sum; otherwise use pm.sample."
+            f"{len(shared):,} unknowns are shared between experiments, and sample_emulated takes "
+            f"at most {MOST_SHARED:,}. If they belong to single experiments, give the "
+            "likelihood one term per experiment and not their sum; otherwise use pm.sample."
         )
     parts = np.split(owners[terms:], np.cumsum([s.rows * s.inputs for s in density.sites])[:-1])
     rows = [
@@ -97,10 +98,9 @@ def survey(density: Density, prior: np.ndarray, rng: np.random.Generator) -> Str
     return Structure(Partition(shared, local, scale), owners[:terms], rows, simulated)
 
 
-def _owners(changed: object, columns: np.ndarray) -> np.ndarray | None:
+def _owners(changed: Callable[[np.ndarray], np.ndarray], columns: np.ndarray) -> np.ndarray | None:
     """The one block that each observed number depends on, found bit by bit; None if several."""
-    assert callable(changed)
-    blocks, owners, touched = np.arange(len(columns)), 0, False
+    blocks, owners, touched = np.arange(len(columns)), np.array(0), np.array(False)
     for bit in range(int(len(columns) - 1).bit_length()):
         off, on = (changed(columns[(blocks >> bit) % 2 == side].ravel()) for side in (0, 1))
         if (on & off).any():
