@@ -63,7 +63,7 @@ def warfarin_template(weight):
     )
 
 
-def sample(study, table, options, **settings):
+def sample(study, table, options, adaptation="diag"):
     start = time.process_time()
     idata = nutpie.sample(
         nutpie.compile_pymc_model(study.build(table)),
@@ -71,7 +71,8 @@ def sample(study, table, options, **settings):
         tune=options.tune,
         chains=options.chains,
         cores=1,
-        **settings,
+        adaptation=adaptation,
+        target_accept=options.target_accept,
         seed=1,
         progress_bar=False,
     )
@@ -93,10 +94,7 @@ def warfarin(options):
     table = table.merge(grid.to_frame(name=["subject", "time_h"], index=False), how="right")
     for weight in (False, True):
         print(f"\nWarfarin, {'with' if weight else 'without'} weight")
-        # The lag puts a kink in the density, which needs short steps.
-        posterior = sample(warfarin_template(weight), table, options, target_accept=0.95)[
-            "posterior"
-        ]
+        posterior = sample(warfarin_template(weight), table, options)["posterior"]
         for name, estimates in MONOLIX.items():
             if (estimate := estimates[weight]) is not None:
                 draws = np.exp(posterior[name]) if name.endswith("_mu") else posterior[name]
@@ -170,6 +168,7 @@ def main():
     parser.add_argument("--draws", type=int, default=1000)
     parser.add_argument("--tune", type=int, default=500)
     parser.add_argument("--chains", type=int, default=2)
+    parser.add_argument("--target-accept", type=float, default=0.8)
     parser.add_argument("--every", type=int, default=8, help="use every so-manyth crack length")
     options = parser.parse_args()
     {"warfarin": warfarin, "virkler": virkler}[options.study](options)

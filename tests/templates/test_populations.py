@@ -276,6 +276,23 @@ def test_centering_looks_past_covariates_and_at_each_experiment():
     assert centered(build(table, noise=pmm.Noise("sigma"))).tolist() == [True] * 10 + [False] * 10
 
 
+@pytest.mark.parametrize(("spread", "expected"), [(0.0, False), (3.0, True)])
+def test_centering_of_batch_levels(spread, expected):
+    batches = normal(mu=pm.Normal.dist(0, 5), sigma=pm.HalfNormal.dist(3), by="batch")
+    batch = np.arange(24) % 4
+    table = linear.table(spread * batch + np.linspace(-0.5, 0.5, 24)).assign(batch=batch.repeat(3))
+    model = build(table, k=normal(mu=batches, sigma=pm.HalfNormal.dist(1)))
+    plan = model.rvs_to_transforms[model["k_mu"]].plan()
+    assert plan.centered is expected
+
+
+def test_noise_free_data_integrate_correlated_inputs_out():
+    joint = pmm.Correlated(normal(mu=pm.Normal.dist()), normal(sigma=2), correlation=0.5)
+    study = pmm.Multilevel(lambda a, b: a + b, {("a", "b"): joint}, {"y": None})
+    expected = stats.norm(0.7, np.sqrt(7)).logpdf(TABLE["y"]).sum() + stats.norm.logpdf(0.7)
+    assert density(study.build(TABLE), a_mu=0.7) == pytest.approx(expected, abs=0.1)
+
+
 def test_an_override_needs_no_run():
     study = linear.template(normal(sigma=pm.HalfNormal.dist(1), centered=False))
     assert not centered(study.build(TABLE)).any()

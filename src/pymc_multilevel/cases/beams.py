@@ -96,7 +96,10 @@ def _loads(plan: pd.DataFrame, sampling: dict[str, Any]) -> Outcome:
     }
     fits = {name: pm.sample(model=x.build(table), **sampling) for name, x in studies.items()}
     sds = {name: idata["posterior"]["E_sd"] / 1e9 for name, idata in fits.items()}
-    figure = _densities(sds, 3.0, "Standard deviation of E (GPa)")
+    scatter = table.groupby("beam")["E"].first().std() / 1e9
+    figure = _densities(
+        sds, scatter, "Standard deviation of E (GPa); the truth is that of these beams"
+    )
     runs = sum(study.forward.runs for study in studies.values())
     return Outcome(fits["Loads uncertain"], list(TRUTH), runs, figure, _compare("E_sd", sds))
 
@@ -126,7 +129,8 @@ def _compare(variable: str, draws: dict[str, Any]) -> str:
 def _densities(draws: dict[str, Any], truth: float, label: str) -> Figure:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes, values = figure.subplots(), [x.to_numpy().ravel() for x in draws.values()]
-    edges = np.linspace(*np.quantile(np.concatenate(values), [0.0005, 0.998]), 40)
+    low, high = np.quantile(np.concatenate(values), [0.0005, 0.998])
+    edges = np.linspace(low, high, 30).tolist()
     for name, own in zip(draws, values, strict=True):
         axes.hist(own, edges, density=True, histtype="step", linewidth=1.5, label=name)
     axes.axvline(truth, color="k", linestyle=":", label="Truth")

@@ -97,7 +97,9 @@ def run(options: Namespace) -> Outcome:
             f"{name}: k = {float(k.mean()):.4f} (sd {float(k.std()):.4f}), alpha = "
             f"{float(alpha.mean()):.3f} (sd {float(alpha.std()):.3f}).\n"
             f"  The characteristic strength (5% quantile) of batch 5 is {strength:.2f} MPa; "
-            f"{(last['wall'] < strength).sum()} of its {last['wall'].count()} walls are weaker."
+            f"{(last['wall'] < strength).sum()} of its {last['wall'].count()} walls are weaker.\n"
+            f"  Their predicted mean is {walls[name].mean():.2f} MPa, and the measured one "
+            f"{last['wall'].mean():.2f} MPa."
         )
     runs = sum(study.forward.runs for study, _ in studies.values())
     figure = _plot(fits, walls, last["wall"].dropna())
@@ -114,8 +116,10 @@ def _plot(fits: dict[str, Any], walls: dict[str, np.ndarray], measured: pd.Serie
             axes.set(xlabel=variable)
         strength.hist(walls[name], np.linspace(3, 9, 80), label=name, **style)
         strength.axvline(np.quantile(walls[name], 0.05), color=f"C{i}", linestyle=":")
-    strength.plot(measured, 0 * measured, "k|", markersize=25, label="Measured walls of batch 5")
-    strength.set(xlabel="Predicted strength of batch 5 (MPa); dotted: 5% quantile")
+    strength.plot(
+        measured, 0 * measured + 0.04, "k|", markersize=12, label="Measured walls of batch 5"
+    )
+    strength.set(xlabel="Batch 5 (MPa), with 5% quantiles")
     panels[0].set(ylabel="Density")
     figure.legend(loc="outside upper center", ncols=3)
     return figure

@@ -54,7 +54,7 @@ class ErrorLaw:
 
     def register(self, name: str, mean: Any, shape: tuple[int, ...], **options: Any) -> Any:
         """Add the variable to the model, with the flat measurements arranged in ``shape``."""
-        nu = self.parameters.get("nu")
+        nu: Any = self.parameters.get("nu")
         if type(self.dependence) is not Independent or (self.log and nu is not None):
             return self._register_custom(name, mean, shape, **options)
         mean, sd, nu = (

@@ -45,7 +45,7 @@ class FittedDensity:
 
     def __init__(self, draws: np.ndarray) -> None:
         self.warp = np.transpose([_fit_warp(column) for column in draws.T])
-        z = _warp(draws, *self.warp, np)[0]
+        z = _warp(draws, self.warp, np)[0]
         # Neighbouring draws are alike, so whole stretches are held out.
         held = np.arange(len(z)) * 8 // len(z) % 2 == 1
         scores = [_held_out(z, held, 1)]
@@ -57,19 +57,20 @@ class FittedDensity:
 
     def at(self, points: np.ndarray) -> np.ndarray:
         """The log-density at points of shape (points, variables)."""
-        z, slopes = _warp(points, *self.warp, np)
+        z, slopes = _warp(points, self.warp, np)
         return special.logsumexp(self.mixture.table(z), axis=0) + slopes.sum(axis=-1)
 
     def logp(self, point: Any) -> Any:
         """The log-density at a tensor of shape (variables,)."""
-        z, slopes = _warp(point, *self.warp, pt)
+        z, slopes = _warp(point, self.warp, pt)
         terms = self.mixture.terms(z)
         top = terms.max()
         return top + pt.log(pt.exp(terms - top).sum()) + slopes.sum()
 
 
-def _warp(x: Any, center: Any, log_scale: Any, skew: Any, tail: Any, xp: Any) -> tuple[Any, Any]:
+def _warp(x: Any, parameters: np.ndarray, xp: Any) -> tuple[Any, Any]:
     """The mapped values, and the logs of the slopes."""
+    center, log_scale, skew, tail = parameters
     standard = (x - center) * np.exp(-log_scale)
     z = xp.sinh(tail * xp.arcsinh(standard) - skew)
     return z, np.log(tail) - log_scale + (xp.log1p(z**2) - xp.log1p(standard**2)) / 2
@@ -79,7 +80,7 @@ def _fit_warp(x: np.ndarray) -> np.ndarray:
     mean, sd = x.mean(), x.std()
 
     def loss(parameters: np.ndarray) -> float:
-        z, slopes = _warp((x - mean) / sd, *parameters, np)
+        z, slopes = _warp((x - mean) / sd, parameters, np)
         return float(np.mean(z**2 / 2 - slopes))
 
     # Tails lighter than a normal's would hold a new posterior back with false confidence.

@@ -215,7 +215,7 @@ def _join(key: str, value: Any) -> tuple[Any, np.ndarray | None]:
     if isinstance(value, list | tuple) and len({np.shape(part) for part in value}) > 1:
         return np.concatenate(value), np.repeat(range(len(value)), [len(part) for part in value])
     if np.ma.isMaskedArray(value):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     return None if value is None else np.asarray(value), None
 
 

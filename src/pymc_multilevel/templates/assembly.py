@@ -130,7 +130,7 @@ class Assembly:
 
     def core_dims(self, name: str) -> list[str]:
         """The dimensions that an input has within one experiment."""
-        given, value = self.template.each_input[name], self.inputs.get(name)
+        given, value = self.template.each_input[name], self.inputs.get(name, 0.0)
         per_row = name in self.unknowns.calls and self.unknowns.calls[name][1].dim is None
         if per_row or (isinstance(given, str) and given in self.table.along):
             return ["along"]

@@ -52,7 +52,7 @@ def size_of(variable: TensorVariable) -> tuple[int, ...]:
     return variable.type.shape
 
 
-def positions(labels: Sequence[Any], among: Any) -> np.ndarray:
+def positions(labels: Any, among: Any) -> np.ndarray:
     """Where labels are among others, or -1. A number and its text are the same label."""
     ours, theirs = (pd.Index([str(x) for x in np.asarray(s).tolist()]) for s in (labels, among))
     return theirs.get_indexer(ours)

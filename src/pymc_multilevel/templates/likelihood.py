@@ -65,7 +65,8 @@ def of_experiments(
         ).assign_attrs(error=0.0)
     center, root = _laplace(joint)
     proposal = stats.multivariate_t(np.zeros(d), df=_NU)
-    log_volume, pairs = np.linalg.slogdet(root)[1], []
+    log_volume = np.linalg.slogdet(root)[1]
+    pairs: list[np.ndarray] = []
     error = np.full(len(table.labels), np.inf)
     while error.max() > tolerance and 2 * len(pairs) < _MOST:
         for _ in range(_ROUND // 2):
@@ -96,7 +97,8 @@ class _Joint:
         self.start = np.empty(
             (posterior.sizes["chain"] * posterior.sizes["draw"], *self._point.type.shape)
         )
-        stand_ins, prior = {}, pt.zeros(len(table.labels))
+        stand_ins: dict[Any, Any] = {}
+        prior = pt.zeros(len(table.labels))
         for j, variable in enumerate(own):
             transform, inputs = model.rvs_to_transforms[variable], variable.owner.inputs
             transform = transform.plain() if isinstance(transform, Recentered) else transform

@@ -163,7 +163,7 @@ class Multilevel:
         frame = as_frame(conditions, self._columns())
         unlabelled = self.experiment is not None and self.experiment not in frame
         if unlabelled and (new or self.experiment not in posterior_of(idata).dims):
-            frame = frame.assign(**{self.experiment: 0 if self.along else range(len(frame))})
+            frame = frame.assign(**{str(self.experiment): 0 if self.along else range(len(frame))})
         rng, table = np.random.default_rng(random_seed), self.read(frame, lenient=True)
         return prediction.predict(self, idata, table, new, noise, discrepancy, draws, rng)
 

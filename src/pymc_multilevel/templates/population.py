@@ -1,7 +1,7 @@
 """``Population`` and ``Correlated``: inputs that have their own value in each experiment."""
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pymc as pm
@@ -63,13 +63,16 @@ class Population:
             raise TypeError(f"`centered` is {centered!r}. Give True, False or None.")
         if not isinstance(by, str | None):
             raise TypeError(f"`by` is {by!r}. Give the name of one column.")
-        self.family, self.parameters, self.centered, self.by = family, parameters, centered, by
+        self.family = cast(Any, family)
+        self.parameters, self.centered, self.by = parameters, centered, by
         own = {
             p.name: p.default is p.empty
-            for p in inspect.signature(family.dist).parameters.values()
+            for p in inspect.signature(self.family.dist).parameters.values()
             if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         }
-        self._limits = [key for key in ("lower", "upper") if key in parameters and key not in own]
+        self._limits: list[str] = [
+            key for key in ("lower", "upper") if key in parameters and key not in own
+        ]
         self.by_moments = family in FROM_MOMENTS and not {"mean", "sd"}.isdisjoint(parameters)
         allowed = list(
             dict.fromkeys([*own, *["mean", "sd"] * (family in FROM_MOMENTS), "lower", "upper"])

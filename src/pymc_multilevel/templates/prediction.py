@@ -51,7 +51,7 @@ def predict(
     coords["row"] = table.row_labels[order]
     for name in [*[table.dim] * bool(template.experiment), *table.along]:
         coords.setdefault(name, ("row", table.by_row(name)[order]))
-    size = np.prod(lead), len(order)
+    size = lead[0] * lead[1], len(order)
     arrays = {
         name: (("chain", "draw", "row"), np.broadcast_to(x, size)[:, order].reshape(*lead, -1))
         for name, x in outputs.items()

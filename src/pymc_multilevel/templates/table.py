@@ -136,7 +136,7 @@ class Table:
         """The batch that each unit is in."""
         owners = np.full(len(self.owners), -1) if batches.dim != self.dim else self.owners.copy()
         owners[batches.rows] = batches.owners
-        names = np.append(batches.labels.to_numpy(object), None)
+        names = np.array([*batches.labels, None], object)
         self._one_each(str(batches.dim), names[owners[units.rows]], units)
         return owners[units.rows][units.firsts]
 

@@ -83,7 +83,8 @@ class Unknowns:
         result = {name: self._stand_in(name, own, users) for name, own in pairs.items()}
         if all(x is not None for x in result.values()):
             return result
-        units, scores = self.table.batches(joint.populations[0].by), []
+        units = self.table.batches(joint.populations[0].by)
+        scores: list[Any] = []
         given = [self._parameters(name, own, units) for name, own in pairs.items()]
         root = self._root(names, joint)
         for (name, own), parameters, (*weights, spread) in zip(
@@ -151,7 +152,9 @@ class Unknowns:
                     f"In {where(None)}, {key!r} is {x!r}. Give one number, or one per {units.dim}."
                 )
         if population.by_moments:
-            check_moments(population.family, *(known.get(k, np.nan) for k in ("mean", "sd")), where)
+            check_moments(
+                population.family, known.get("mean", np.nan), known.get("sd", np.nan), where
+            )
         if len(
             bad := np.flatnonzero(
                 crossed := known.get("lower", -np.inf) >= known.get("upper", np.inf)

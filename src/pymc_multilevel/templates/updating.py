@@ -209,7 +209,7 @@ class Update:
                 coords = {dim: own.old[dim] for dim in own.old.dims[2:]}
                 values = own.bounded(part).reshape(*u.shape[:2], *own.old.shape[2:])
                 old[variable.name] = xr.DataArray(values, coords, own.old.dims)
-        return posterior.drop_dims(posterior[_CARRIED].dims[2]).combine_first(xr.Dataset(old))
+        return posterior.drop_dims(posterior[_CARRIED].dims[2:]).combine_first(xr.Dataset(old))
 
     def _check_support(self, posterior: xr.Dataset, result: Draws) -> None:
         tables, names = [], []
