@@ -76,7 +76,8 @@ class Plate:
             part = basis.with_elements(np.flatnonzero(region == number))
             stiffness = laplace.assemble(part)[free][:, free]
             bands.append([np.pad(stiffness.diagonal(k), (0, k)) for k in range(rows + 2)])
-        self.matrix, self.inclusions = setup.matrix * np.array(bands[0]), np.array(bands[1:])
+        self.matrix = setup.matrix * np.array(bands[0])
+        self.inclusions: np.ndarray = np.array(bands[1:])
         bottom = basis.boundary(mesh.facets_satisfying(lambda x: x[1] == 0))
         self.load = FLUX * unit_load.assemble(bottom)[free]
         across = (np.arange(setup.sensors // 2) + 0.5) / (setup.sensors // 2)
@@ -114,7 +115,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> Outcome:
     model, forward = build(options.inclusions, options.seed)
-    methods = {"Laplace": pmm.fit_laplace, "Spectral": pmm.fit_spectral}
+    methods: dict[str, Any] = {"Laplace": pmm.fit_laplace, "Spectral": pmm.fit_spectral}
     methods["Transport"] = pmm.fit_transport
     fits = {name: fit(model, random_seed=options.seed) for name, fit in methods.items()}
     before = forward.runs

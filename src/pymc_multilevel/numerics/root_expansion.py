@@ -135,7 +135,7 @@ def _align(
         return factor, coefficients
     angle, across = math.atan2(size, factor[axis, axis]), across / size
     raising = _lowering(indices, axis).T
-    moves = sum(across[j] * raising @ _lowering(indices, j) for j in np.flatnonzero(across))
+    moves = sum(across[j] * raising @ _lowering(indices, int(j)) for j in np.flatnonzero(across))
     plane = np.outer(across, unit) - np.outer(unit, across)
     generator = sparse.csr_array(moves) - sparse.csr_array(moves).T
     return factor @ linalg.expm(angle * plane), expm_multiply(angle * generator, coefficients)
