@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -84,17 +83,9 @@ def build(swmm: "pmm.ForwardModel", table: pd.DataFrame) -> pm.Model:
     fitted = table[table["fitted"]]
     with pm.Model() as model:
         depth = swmm(**{name: pm.LogNormal(name, 0, SPREAD) for name in swmm.names})
-        # Most of the error is the model's own, and lasts for many steps.
-        noise = pmm.Noise(
-            sigma=pm.HalfNormal.dist(0.3), correlation_length=pm.LogNormal.dist(np.log(10), 1)
-        )
-        noise(
-            "depth",
-            depth[fitted.index.to_numpy()],
-            along=fitted["step"].to_numpy(float),
-            experiment=fitted["node"].to_numpy(),
-            observed=fitted["depth_obs_m"].to_numpy(),
-        )
+        # Correlated errors would fit the changes of depth, which a small lag in the rain spoils.
+        noise = pmm.Noise(sigma=pm.HalfNormal.dist(0.3))
+        noise("depth", depth[fitted.index.to_numpy()], observed=fitted["depth_obs_m"].to_numpy())
     return model
 
 
@@ -123,11 +114,11 @@ def run(options: Namespace) -> Outcome:
             max_runs=options.max_runs,
             random_seed=options.seed,
         )
-        medians = az.extract(idata, var_names=list(swmm.names)).median("sample")
-        table["given"], table["calibrated"] = swmm(*[[1.0, float(medians[n])] for n in swmm.names])
+        medians = {name: float(idata["posterior"][name].median()) for name in swmm.names}
+        table["given"], table["calibrated"] = swmm(*[[1.0, medians[n]] for n in swmm.names])
     finally:
         swmm.close()
-    variables = [*swmm.names, "depth_sigma", "depth_correlation_length"]
+    variables = [*swmm.names, "depth_sigma"]
     return Outcome(idata, variables, swmm.runs, _plot(table), _findings(table))
 
 
@@ -155,6 +146,6 @@ def _plot(table: pd.DataFrame) -> Figure:
         edges = rows["fitted"].sum() - 0.5, len(rows) - 0.5
         axes.axvspan(*edges, color="0.92", zorder=0, label="Left out of the fit")
         axes.set(ylabel=f"Depth at {node} (m)", xlim=(-0.5, edges[1]))
-    panels[0].legend(ncols=4, loc="upper left")
+    figure.legend(*panels[0].get_legend_handles_labels(), ncols=4, loc="outside upper center")
     panels[-1].set(xlabel="Measurement, in order of time")
     return figure
