@@ -20,12 +20,14 @@ import pymc as pm
 import problems
 import pymc_multilevel as pmm
 
+ROUGHLY = {"V_mu": np.log(30), "sigma": 0.3}
+
 #: Each problem's model, its number of experiments, and where NUTS starts if not at the default.
 PROBLEMS = {
     "beams": (problems.beams, 100, None),
     "theophylline": (problems.theophylline, 12, None),
-    "michaelis-menten-40": (problems.michaelis_menten, 40, None),
-    "michaelis-menten-400": (partial(problems.michaelis_menten, count=400), 400, None),
+    "michaelis-menten-40": (problems.michaelis_menten, 40, ROUGHLY),
+    "michaelis-menten-400": (partial(problems.michaelis_menten, count=400), 400, ROUGHLY),
     "lynx-hare": (problems.lynx_hare, 1, {"theta": [0.55, 0.03, 0.8, 0.02], "z_init": [34, 6]}),
     "warfarin": (problems.warfarin, 32, None),
     "oscillators": (problems.oscillators, 15, {"w": np.full(15, 6.0)}),
@@ -65,15 +67,18 @@ def long_fit(name, options):
         return json.loads(path.read_text())
     build, _, start = PROBLEMS[name]
     (model, simulator), clock = counted(build, options.data), time.process_time()
-    hard = name == "warfarin"
+    hard, large = name == "warfarin", name.startswith("michaelis")
+    settings = {"target_accept": 0.9 if hard else 0.8} | (
+        {"adaptation": "low_rank"} if large else {}
+    )
     idata = pm.sample(
-        4000 if hard else 1500,
-        tune=500,
+        3000 if hard else 600 if large else 1500,
+        tune=250 if large else 500,
         chains=4,
         cores=1,
         model=model,
         nuts_sampler="nutpie",
-        target_accept=0.9 if hard else 0.8,
+        nuts=settings,
         random_seed=0,
         progressbar=False,
         compute_convergence_checks=False,

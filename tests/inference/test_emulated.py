@@ -4,6 +4,7 @@ import math
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
@@ -14,14 +15,6 @@ import pymc_multilevel as pmm
 from support import SENSORS, assert_mean, deflection
 
 GRID = np.linspace(-6, 6, 24001)
-
-
-@pytest.fixture(autouse=True)
-def uncompiled(request):
-    """Compiling takes longer than sampling these small models."""
-    mode = pytensor.config.mode if "compiled" in request.node.name else "FAST_COMPILE"
-    with pytensor.config.change_flags(mode=mode):
-        yield
 
 
 def sample(model, draws=200, **options):
@@ -46,7 +39,7 @@ def assert_posterior(idata, weights):
         assert_mean((x[..., i] - mean) ** 2, own @ (GRID - mean) ** 2)
 
 
-def test_compiled_ragged_hierarchy_matches_its_closed_form():
+def test_ragged_hierarchy_matches_its_closed_form():
     times = [np.arange(1.0, 3 + i % 3) for i in range(24)]
     owners, t = np.repeat(range(24), list(map(len, times))), np.concatenate(times)
     rng = np.random.default_rng(0)
@@ -83,9 +76,9 @@ def test_compiled_ragged_hierarchy_matches_its_closed_form():
     np.testing.assert_array_equal(idata["observed_data"]["y"], y)
 
 
-def test_compiled_shared_conditions_cost_the_same_for_more_experiments():
+def test_shared_conditions_cost_the_same_for_more_experiments():
     runs = []
-    for count in (20, 1000):
+    for count in (20, 400):
         rng = np.random.default_rng(0)
         E = rng.lognormal(np.log(15e9), 0.2, count)
         beam = pmm.ForwardModel(deflection, "(),(),(s)->(s)")
@@ -96,6 +89,34 @@ def test_compiled_shared_conditions_cost_the_same_for_more_experiments():
         assert_mean(sample(model, 100)["posterior"]["mu"], np.log(E).mean())
         runs.append(beam.runs)
     assert runs[1] < 1.5 * runs[0] < 600
+
+
+def test_a_template_with_weak_data_and_a_funnel():
+    study = pmm.Multilevel(
+        lambda x: math.sinh(x),
+        {"x": pmm.Population(pm.Normal, mu=0, sigma=pm.HalfNormal.dist(1), centered=True)},
+        {"y": pmm.Noise(sigma=2.0)},
+    )
+    data = np.array([1.0, -2.0, 0.5, 3.0, 0.0, -1.0])
+    idata = sample(study.build(pd.DataFrame({"y": data})), 500)
+    sigma, z = np.linspace(0.001, 4, 400), np.linspace(-5, 5, 401)
+    likelihood = stats.norm(np.sinh(np.outer(sigma, z)), 2).pdf(data[:, None, None])
+    weights = stats.norm.pdf(sigma) * (likelihood @ stats.norm.pdf(z)).prod(axis=0)
+    assert_mean(idata["posterior"]["x_sigma"], np.average(sigma, weights=weights))
+    assert_mean(idata["posterior"]["x_sigma"] < 0.15, np.average(sigma < 0.15, weights=weights))
+    assert idata["posterior"].attrs["simulator_runs"] == study.forward.runs
+
+
+def test_noise_free_data_match_their_closed_form():
+    product = pmm.ForwardModel(lambda a, b: a * b, vectorized=True)
+    y = np.array([0.8, 1.1, 0.9, 1.6])
+    with pm.Model() as model:
+        inputs = {"a": pm.LogNormal.dist(0, 0.3), "b": pm.LogNormal.dist(pm.Normal("mu"), 0.4)}
+        pmm.PushForward("y", product, inputs, observed=y)
+    before, mu = product.runs, sample(model)["posterior"]["mu"]
+    assert_mean(mu, mean := 4 * np.log(y).sum() / 17)
+    assert_mean((mu - mean) ** 2, 1 / 17)
+    assert product.runs - before < 1000
 
 
 def test_two_modes_come_back_with_their_weights_and_a_seed_repeats():

@@ -51,7 +51,7 @@ class Target:
         self._point = pt.tensor("point", shape=(self.size,), dtype="float64")
         named = model.free_RVs + model.deterministics
         excess = np.float64(log_prior_excess(model))
-        self._logp, self._log_prior, *values = _rewire(
+        self._logp, self._log_prior, *values = rewire(
             [model.logp() - excess, model.varlogp - excess, *model.replace_rvs_by_values(named)],
             model.value_vars,
             shapes,
@@ -226,7 +226,7 @@ class Target:
         elements = pt.tensor("elements", shape=(len(self.labels),), dtype="float64")
         point = pt.concatenate([value.ravel() for value in forward])
         shapes = [self.shapes[name] for name in self.free]
-        return Batched(elements, _rewire([point], rvs, shapes, elements), self._rows)
+        return Batched(elements, rewire([point], rvs, shapes, elements), self._rows)
 
     @np.errstate(invalid="ignore")
     def _in_own_coordinates(self, function: Batched, points: np.ndarray) -> np.ndarray:
@@ -249,7 +249,7 @@ def flatten(values: Mapping[str, np.ndarray]) -> np.ndarray:
     return np.hstack([np.reshape(x, (len(x), -1)) for x in values.values()], dtype=float)
 
 
-def _rewire(
+def rewire(
     outputs: list[TensorVariable],
     inputs: Sequence[TensorVariable],
     shapes: Sequence[tuple[int, ...]],

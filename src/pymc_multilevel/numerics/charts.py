@@ -55,6 +55,22 @@ class Chart:
                 )
         return cls(frame, np.clip(np.nan_to_num(taper, posinf=0, neginf=0), -0.7, 0.7))
 
+    def trimmed(self, density: Density, points: np.ndarray) -> "Chart":
+        """Keep as much of each score's taper as makes some draws look most normal.
+
+        The variance of a score times that of its force is least, and one, for a normal.
+        """
+        frame, partition = self.frame, self.frame.partition
+        scores = np.array([frame.scores(point) for point in points])
+        forces = np.array([frame.pull(density(point)[1]) for point in points])[:, partition.local]
+        exponents = np.einsum("nbg,pg->pnb", self.taper, scores[:, partition.shared])
+        parts, own = np.array([0.0, 0.5, 1.0]), scores[:, partition.local]
+        products = [
+            (own / scale).var(axis=0) * (forces * scale).var(axis=0)
+            for scale in (np.exp(part * exponents) for part in parts)
+        ]
+        return Chart(frame, self.taper * parts[np.argmin(products, axis=0)][..., None])
+
     def stretched(self, factors: np.ndarray) -> "Chart":
         """The chart with each coordinate's unit multiplied by a factor."""
         return Chart(

@@ -74,7 +74,8 @@ class Chains:
     ) -> None:
         self.density, self.structure, self.modes, self.rng = density, structure, modes, rng
         self.cells = [Cell(Chart.flat(frame)) for frame in modes.frames]
-        self.count, self.states = count, []
+        self.count = count
+        self.states: list[State] = []
         #: Jumps accepted between each pair of cells.
         self.crossings = np.zeros((len(self.cells),) * 2, int)
         self.moving = np.ones(density.size)
@@ -210,6 +211,7 @@ class Chains:
             some = own[: int(np.clip(400 // (len(partition.shared) + 5), 2, 16))]
             cell.curvature = Curvature.measure(lambda p: self.density(p)[1], some, partition)
             chart = Chart.measure(self.density, cell.curvature.frame(own.mean(axis=0)))
+            chart = chart.trimmed(self.density, own[:300])
             chart.taper[several := list(self.modes.alternatives)] = 0.0
             positions, read = (
                 np.array(list(map(chart.locate, own[:300]))),

@@ -37,6 +37,12 @@ class Check:
         weights = np.exp(self.log_ratios - np.nanmax(self.log_ratios))
         return float(np.nan_to_num(weights.mean() ** 2 / np.mean(weights**2)))
 
+    @property
+    def bulk_error(self) -> float:
+        """The error with the tails left out, which say little about where the bulk lies."""
+        ratios = np.nan_to_num(self.log_ratios[self.log_ratios > -np.inf], nan=1e9)
+        return float(stats.median_abs_deviation(ratios, scale="normal")) if len(ratios) else np.inf
+
     def passes(self, tolerance: float) -> bool:
         return self.bound <= tolerance and not self.has_failures
 

@@ -20,7 +20,7 @@ from pytensor.graph.traversal import ancestors
 
 from ...forward.graph import simulator_calls
 from ...forward.op import Simulate
-from ..target import _rewire as rewire
+from ..target import rewire
 from .runs import Runs
 from .sites import Emulate, Site
 
@@ -110,7 +110,7 @@ class Density:
     def simulate(
         self,
         runs: Runs,
-        points: Sequence[np.ndarray],
+        points: Sequence[np.ndarray] | np.ndarray,
         wanted: Any,
         prepare: Any = None,
         keep: bool = True,

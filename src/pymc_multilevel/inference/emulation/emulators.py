@@ -49,7 +49,7 @@ class Emulators:
         """By leave-one-out, which says little of shared emulators: their errors may cancel."""
         return float(np.sqrt(sum(x.variance for x in self if not x.site.crowded)))
 
-    def visit(self, points: Sequence[np.ndarray]) -> list[Visits]:
+    def visit(self, points: Sequence[np.ndarray] | np.ndarray) -> list[Visits]:
         """Where the sites are asked, at these points, with the stand-ins in place."""
         sites = self.density.sites
         x = [np.empty((len(points), site.rows, site.inputs)) for site in sites]

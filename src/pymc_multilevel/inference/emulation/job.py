@@ -73,7 +73,7 @@ class Job:
                 setbacks, points = setbacks + 1, draws.flat
             else:
                 found = self.check(points, 6 + 4 * turn, 6)
-            errors = [np.inf] + [c.error for _, c in self.history]
+            errors = [np.inf] + [c.bulk_error for _, c in self.history]
             # Runs are spent in earnest only once the draws have stopped moving.
             settled = errors[-1] < 3 or (turn >= 1 and errors[-1] > 0.3 * errors[-2])
             self.report("training")
@@ -84,7 +84,7 @@ class Job:
             ready = settled and hopeful and crowded < self.tolerance
             stuck = turn >= 3 and errors[-1] > 0.7 * errors[-3]
             # While a check finds far more than was expected, more rounds will still help.
-            known = turn >= 6 or errors[-1] < max(1, 3 * emulators.expected_error)
+            known = turn >= 6 or errors[-1] < max(0.3, 2 * emulators.expected_error)
             beaten = found.has_failures or setbacks >= 3 or not hopeful or (stuck and not ready)
             if turn and known and beaten:
                 break

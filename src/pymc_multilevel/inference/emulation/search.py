@@ -238,7 +238,8 @@ class Search:
         A block that does better there moves. One that fits about as well has several modes.
         """
         best, structure = families[0][0], self.structure
-        local, tried, grafts = structure.partition.local, [best], []
+        local, tried = structure.partition.local, [best]
+        grafts: list[Climber] = []
         for other in (climber for family in families for climber in family):
             strays = np.all([self._strays(known, other) for known in tried], axis=0)
             if strays.any() and len(grafts) < 4:
@@ -254,7 +255,9 @@ class Search:
         found = {block: [best] for block in range(structure.count)}
         fits = {climber: self._fits(climber) for climber in (best, *grafts)}
         for graft in grafts:
-            for block in np.flatnonzero(graft.active & (fits[graft][0] > fits[best][0] - 10)):
+            for block in np.flatnonzero(
+                graft.active & (fits[graft][0] > fits[best][0] - 10)
+            ).tolist():
                 if all(self._strays(known, graft)[block] for known in found[block]):
                     found[block].append(graft)
         point, alternatives = best.point.copy(), {}

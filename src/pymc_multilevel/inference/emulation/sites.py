@@ -95,11 +95,11 @@ class Site:
     def matches(self, batch: Batch, x: np.ndarray) -> bool:
         """Whether a batch is this site's at the inputs ``x``."""
         own = self.batch.moved(self.unknown, x.T, np.arange(self.rows))
-        return batch.layout == own.layout and all(
-            a.shape == b.shape
-            and (np.allclose(a, b, 1e-10, 0) if i in self.unknown else a.tobytes() == b.tobytes())
+        alike = batch.layout == own.layout and all(
+            a.shape == b.shape and (i in self.unknown or a.tobytes() == b.tobytes())
             for i, (a, b) in enumerate(zip(batch.columns, own.columns, strict=True))
         )
+        return alike and np.allclose(batch.gather(self.unknown), x.T, 1e-10, 0)
 
     def never_works(self) -> SimulatorError:
         return SimulatorError(
