@@ -47,11 +47,12 @@ def counted(build, data):
     return build(data, wrap), made[0]
 
 
-def moments(idata, model, logs):
-    """Means, sds and the smallest bulk ESS; with ``logs``, of positive variables' logarithms."""
+def moments(idata, model, name):
+    """Means, sds and the smallest bulk ESS."""
     columns = [idata["posterior"][rv.name].to_numpy() for rv in model.free_RVs]
     x = np.concatenate([c.reshape(*c.shape[:2], -1) for c in columns], axis=2)
-    if logs:
+    # Some rates have such heavy tails that their own sd is mostly Monte Carlo error.
+    if name in ("theophylline", "warfarin"):
         positive = [
             np.full(c[0, 0].size, "mu" not in rv.name)
             for rv, c in zip(model.free_RVs, columns, strict=True)
@@ -84,7 +85,7 @@ def long_fit(name, options):
         compute_convergence_checks=False,
         **({"initvals": start, "compile_kwargs": {"jitter_rvs": set()}} if start else {}),
     )
-    seconds, (mean, sd, ess) = time.process_time() - clock, moments(idata, model, hard)
+    seconds, (mean, sd, ess) = time.process_time() - clock, moments(idata, model, name)
     if name == "lynx-hare":
         published = pd.read_csv(options.data / "lynx-hare" / "reference_posterior.csv")
         mean, sd = published["mean"].to_numpy(), published["sd"].to_numpy()
@@ -115,7 +116,7 @@ def main():
                 print(f"  seed {seed}: {error}", flush=True)
                 continue
             seconds = time.process_time() - clock
-            mean, sd, ess = moments(idata, model, name == "warfarin")
+            mean, sd, ess = moments(idata, model, name)
             rows.append(
                 {
                     "runs/experiment": simulator.runs / count,

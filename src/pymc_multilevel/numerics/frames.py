@@ -48,7 +48,7 @@ class Frame:
     @classmethod
     def spanned(cls, centre: np.ndarray, axes: np.ndarray) -> "Frame":
         """The frame of covariance ``axes @ axes.T``, without squaring the condition number."""
-        factor = np.linalg.qr(axes.T, mode="r").T
+        factor = np.transpose(np.linalg.qr(axes.T, mode="r"))
         return cls(centre, factor * np.sign(np.diag(factor)))
 
     def __len__(self) -> int:

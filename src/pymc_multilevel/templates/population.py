@@ -156,7 +156,8 @@ class Correlated:
                 raise ValueError(
                     f"`correlation` must be {count} x {count}, with 1 on its diagonal."
                 )
-        self.populations, self.eta, self.correlation = populations, eta, correlation
+        self.populations, self.correlation = populations, correlation
+        self.eta: float = eta  # type: ignore[assignment]
 
     @property
     def parameters(self) -> dict[int, Population]:

@@ -90,7 +90,7 @@ class Site:
         return y.copy(), jacobian
 
     def inside(self, x: np.ndarray) -> np.ndarray:
-        return ((x >= self.limits[:, 0]) & (x <= self.limits[:, 1])).all(axis=-1)
+        return np.all((x >= self.limits[:, 0]) & (x <= self.limits[:, 1]), axis=1)
 
     def matches(self, batch: Batch, x: np.ndarray) -> bool:
         """Whether a batch is this site's at the inputs ``x``."""

@@ -121,8 +121,8 @@ def _survey_inputs(
     for s, site in enumerate(density.sites):
         x = np.array([inputs[s] for inputs in seen])
         # What one simulator hands to the next is not known yet.
-        site.positive = ~(x < 0).any(axis=(0, 1)) & (x[: len(prior)] > 0).all(axis=(0, 1))
-        site.positive &= not site.downstream
+        if not site.downstream:
+            site.positive[:] = ~(x < 0).any(axis=(0, 1)) & (x[: len(prior)] > 0).all(axis=(0, 1))
         site.scale = _spread(unbend(x[: len(prior)], site.positive).reshape(-1, site.inputs))
 
 
