@@ -32,7 +32,7 @@ PROBLEMS = {
     "warfarin": (problems.warfarin, 32, None),
     "oscillators": (problems.oscillators, 15, {"w": np.full(15, 6.0)}),
     "hardening": (problems.hardening, 60, None),
-    "tracer": (problems.tracer, 1, None),
+    "tracer": (problems.tracer, 1, {"v": 0.9, "D": 0.4, "k": 0.03, "mass": 5.0}),
 }
 
 
@@ -68,13 +68,13 @@ def long_fit(name, options):
         return json.loads(path.read_text())
     build, _, start = PROBLEMS[name]
     (model, simulator), clock = counted(build, options.data), time.process_time()
-    hard, large = name == "warfarin", name.startswith("michaelis")
+    hard, ridged = name == "warfarin", name.startswith(("michaelis", "tracer"))
     settings = {"target_accept": 0.9 if hard else 0.8} | (
-        {"adaptation": "low_rank"} if large else {}
+        {"adaptation": "low_rank"} if ridged else {}
     )
     idata = pm.sample(
-        3000 if hard else 600 if large else 1500,
-        tune=250 if large else 500,
+        3000 if hard else 600 if ridged else 1500,
+        tune=250 if ridged else 500,
         chains=4,
         cores=1,
         model=model,

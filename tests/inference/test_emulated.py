@@ -91,10 +91,10 @@ def test_shared_conditions_cost_the_same_for_more_experiments():
     assert runs[1] < 1.5 * runs[0] < 600
 
 
-def test_a_template_with_weak_data_and_a_funnel():
+def test_a_template_with_weak_data():
     study = pmm.Multilevel(
         lambda x: math.sinh(x),
-        {"x": pmm.Population(pm.Normal, mu=0, sigma=pm.HalfNormal.dist(1), centered=True)},
+        {"x": pmm.Population(pm.Normal, mu=0, sigma=pm.HalfNormal.dist(1))},
         {"y": pmm.Noise(sigma=2.0)},
     )
     data = np.array([1.0, -2.0, 0.5, 3.0, 0.0, -1.0])

@@ -65,7 +65,7 @@ def transition(
         here = end.momentum.dot(end.momentum) / 2 - logp
         steps += 1
         if not here - energy < 1000:
-            diverging = True
+            diverging = math.isfinite(here)  # and not the edge of the support
             return None
         accepted += math.exp(min(energy - here, 0.0))
         return _Tree(end, end, end.momentum, energy - here, (payload, here))

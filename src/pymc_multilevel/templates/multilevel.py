@@ -84,7 +84,7 @@ class Multilevel:
         self._tables: list[Table] = []
 
     def build(self, table: Any) -> pm.Model:
-        """Build the model for some measurements. The simulator is not run.
+        """Build the model for some measurements. Only noise-free data cost runs at this point.
 
         Parameters
         ----------

@@ -67,7 +67,7 @@ class Climber:
         self.weights = np.append(active, True)[self.structure.term_blocks].astype(float)
         self.damping, self.block_damping = 1e-2, np.where(active, 1e-2, np.inf)
         self.height, self.gain, self.done = -np.inf, np.inf, False
-        self._last_mass, self.converged = -np.inf, False
+        self._last_mass = -np.inf
 
     def rows(self, s: int) -> np.ndarray:
         """The rows of a site that are run as the climber moves."""
@@ -124,7 +124,7 @@ class Climber:
             if self._promise[0] > self.height:
                 return self.point + step
             step = step / 2.5
-        self.done = self.converged = True
+        self.done = True
         return self.point
 
     def _spread_probes(self) -> tuple[float, np.ndarray, np.ndarray]:
@@ -198,7 +198,7 @@ class Climber:
             }
         small = 0.3 + 0.01 * len(point) * (self.active.mean() if len(self.active) else 1)
         stuck = promised < small / 10 and self.damping > 1
-        self.done = self.converged = stuck or (self.gain < small and self._drift < 4 * small)
+        self.done = stuck or (self.gain < small and self._drift < 4 * small)
 
 
 def measure_slopes(climbers: Sequence[Climber], runs: Runs) -> None:

@@ -116,15 +116,15 @@ def complete(job: Job) -> _compat.Draws:
     job.report("done")
     if dropped := job.chains.modes.dropped:
         _log.warning(
-            "%d other local mode(s) were dropped as negligible; the highest is about %.0f log "
-            "units below the best.",
+            "Starts also ended at %d other mode(s) or plateau(s), which were dropped as "
+            "negligible; the highest is about %.0f log units below the best.",
             len(dropped),
             min(dropped),
         )
     if (share := draws.statistics["diverging"].mean()) > 0.01:
         _log.warning(
-            "%.0f%% of the transitions diverged. At a bound that is harmless; otherwise, "
-            "reparameterise the model.",
+            "%.0f%% of the transitions diverged, so a narrow part of the posterior may be short of "
+            "draws. Non-centre the populations that the data say little about.",
             100 * share,
         )
     return result

@@ -81,8 +81,7 @@ class Search:
         gaps = [leaders[0].mass - leader.mass for leader in leaders]
         kept = min(np.searchsorted(gaps, self._negligible), _MOST_MODES)
         self.leaders = leaders[:kept]
-        dropped = [gap for gap, c in zip(gaps[kept:], leaders[kept:], strict=True) if c.converged]
-        return Modes([leader.frame for leader in self.leaders], alternatives, dropped)
+        return Modes([leader.frame for leader in self.leaders], alternatives, gaps[kept:])
 
     def guesses(self, modes: Modes) -> list[tuple[Climber, np.ndarray]]:
         """Points in each mode, going by its curvature, and a climber with tangents there."""
