@@ -98,7 +98,7 @@ def ensemble(job, evaluations=100_000):
 
 
 def hierarchical(job, iterations=6000):
-    """impala's calibHier, in which every input varies between experiments, under its own prior."""
+    """impala's calibHier, in which all inputs and the noise vary between experiments."""
     site, model = job.density.sites[0], job.density.model
     centre, rows = (
         np.log(job.density.evaluate(job.chains.cells[0].frame.centre).x[0]),
@@ -117,9 +117,9 @@ def hierarchical(job, iterations=6000):
     setup.addVecExperiments(
         yobs=data,
         model=superCal.ModelF(simulator, bounds.keys(), exp_ind=site.owner),
-        sd_est=[noise],
-        s2_df=[20],
-        s2_ind=np.zeros(len(data), int),
+        sd_est=[noise] * site.rows,
+        s2_df=[20] * site.rows,
+        s2_ind=site.owner,
         theta_ind=site.owner,
     )
     setup.setTemperatureLadder(np.ones(1))

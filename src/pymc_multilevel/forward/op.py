@@ -1,6 +1,7 @@
 """The PyTensor Op that runs a simulator."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -112,22 +113,25 @@ class Simulate(PortableOp):
     def make_thunk(
         self, node: Apply, storage_map: Any, compute_map: Any, no_recycling: Any, impl: Any = None
     ) -> Any:
-        compute, attempt = self.computer(node), None if impl == "py" else inline(self, node)
+        in_python = self.computer(node)
+        attempt: Any = None if impl == "py" else inline(self, node)
         inputs, outputs = ([storage_map[x] for x in side] for side in (node.inputs, node.outputs))
         done = [compute_map[x] if compute_map else [False] for x in node.outputs]
 
-        def thunk() -> None:
-            values = [cell[0] for cell in inputs]
+        def compiled_first(values: Sequence[np.ndarray]) -> Any:
             try:
-                results = attempt and attempt(*values)
+                results = attempt(*values)
             except Exception:
-                results = None
-            if results is None:
-                results = compute(values)
-            elif not self.wrt:
-                results = (results,)
-            for i, result in enumerate(results):
-                outputs[i][0], done[i][0] = result, True
+                return in_python(values)
+            return results if self.wrt else (results,)
+
+        compute = in_python if attempt is None else compiled_first
+        slots, first = list(enumerate(zip(outputs, done, strict=True))), operator.itemgetter(0)
+
+        def thunk() -> None:
+            results = compute([*map(first, inputs)])
+            for i, (output, flag) in slots:
+                output[0], flag[0] = results[i], True
 
         vars(thunk).update(inputs=inputs, outputs=outputs, lazy=False)
         return thunk
