@@ -2,8 +2,8 @@
 
     python benchmarks/emulated_peers.py --data FOLDER [PROBLEM ...]
 
-Each peer starts in the right mode with a proposal tuned in advance, free of charge, and its cost
-is scaled from the ESS that it reached. NUTS with differences is in emulated.py.
+Each peer but impala starts in the right mode with a tuned proposal, free of charge. Costs
+are scaled from the ESS that it reached. NUTS with differences is in emulated.py.
 """
 
 import argparse
@@ -124,7 +124,7 @@ def hierarchical(job, iterations=6000):
     )
     setup.setTemperatureLadder(np.ones(1))
     setup.setMCMC(nmcmc=iterations, decor=100)
-    setup.setHierPriors(np.full(k, 0.5), np.eye(k), k, 0.01 * np.eye(k))
+    setup.setHierPriors(np.full(k, 0.5), np.eye(k), k + 2, 0.01 * np.eye(k))
     np.random.seed(1)  # noqa: NPY002  (impala uses the global generator)
     found = superCal.calibHier(setup)
     draws = np.hstack([found.theta0[:, 0], found.theta[0][:, 0].reshape(iterations, -1)])
