@@ -13,8 +13,8 @@ import pytensor.tensor as pt
 from pymc.logprob.transforms import Transform
 from pytensor.tensor import TensorVariable
 
+from .families import Family
 from .priors import Scaled
-from .transport import Family
 
 _GUMBEL_SD = np.pi / np.sqrt(6)
 

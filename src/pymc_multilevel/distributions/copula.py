@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
 from pytensor.tensor import TensorVariable
 
 from .centering import Member
-from .transport import Family
+from .families import Family, normal_score
 
 Maker = Callable[..., TensorVariable]
 
@@ -53,7 +52,7 @@ def score(dist: TensorVariable, value: Any) -> TensorVariable:
         mu, sigma = dist.owner.op.dist_params(dist.owner)
         return ((value if dist.owner.op.name == "normal" else pt.log(value)) - mu) / sigma
     probability = pt.clip(pt.exp(pm.logcdf(dist, value, warn_rvs=False)), 1e-300, 1 - 1e-16)
-    return -np.sqrt(2) * pt.erfcinv(2 * probability)
+    return normal_score(probability)
 
 
 def conditional(
