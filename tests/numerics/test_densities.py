@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from pymc_multilevel.numerics import kde, quantiles, roots, vector_roots
+from pymc_multilevel.numerics import elementary, kde, quantiles, roots, vector_roots
 
 NORMAL = np.empty((1, 0))
 
@@ -72,7 +72,7 @@ def test_the_error_falls_at_a_high_order_in_the_nodes():
 def test_a_bounded_input_has_hard_edges():
     y = np.array([0.99, 1.001, 2, 2.999, 3.01])
     logp = one_line(1 + 2 * roots.nodes(4, True), y, np.array([[2.5, 0.7]]))
-    expected = stats.beta(2.5, 0.7, 1, 2).logpdf(y) + special.betaln(2.5, 0.7)
+    expected = stats.beta(2.5, 0.7, 1, 2).logpdf(y)
     np.testing.assert_allclose(logp, expected, atol=1e-8)
 
 
@@ -94,6 +94,20 @@ def test_gradient_of_roots(seed, bounded):
     shapes = rng.uniform(1, 4, (2, 2 * bounded))
     fixed = np.log(rng.dirichlet(np.ones(5))), rng.integers(2, size=9)
     assert_pullback(roots, (lines, rng.uniform(0, 3, 9), shapes), fixed, rng)
+
+
+def test_beyond_bounded_lines_the_gradient_leads_back():
+    rng = np.random.default_rng(0)
+    lines, y = rng.random((2, 5, 1)) + roots.nodes(6, True), np.array([-1, 1, 3, 4, -2.0])
+    varied, fixed = (lines, y, rng.uniform(1, 4, (2, 2))), (np.zeros(5), np.arange(5) % 2)
+    assert (roots.log_density(*varied, *fixed) < -50).tolist() == [True, False, True, True, True]
+    assert_pullback(roots, varied, fixed, rng)
+
+
+def test_the_vectorised_logarithm_and_exponential():
+    for x in [*np.geomspace(1e-300, 1e300, 41), *np.linspace(0.5, 2, 41)]:
+        assert elementary.log(x) == pytest.approx(np.log(x), rel=1e-15, abs=1e-16)
+        assert elementary.exp(-x) == pytest.approx(np.exp(-x), abs=1e-13)
 
 
 @pytest.mark.parametrize("m", [2, 3])

@@ -50,19 +50,20 @@ def _roots(groups: Propagation, rule: Rule, y: TensorVariable, group: Any) -> Te
     # Each score varies along one axis only, so that quantiles are not worked out twice.
     others = sorted(set(range(count)) - set(rule.solve), key=lambda i: (i != rule.lead, i))
     along, across = [t.reshape(1, -1, 1) for t in grid], [z.reshape(-1, 1, 1) for z in rest.T]
+    fixed, typical, shapes = {}, {}, pt.zeros((1, 0))
+    if rule.bounded:  # its quantiles, which are costly, are then never needed
+        source, params = groups.locate(rule.solve[0])
+        fixed[source.names[0]], shapes = source.family.from_fractions(along[0], params)
+        mean = shapes[:, 0] / shapes.sum(axis=1)
+        typical[source.names[0]], _ = source.family.from_fractions(mean, params)
     if rule.steepest or rule.lead is not None:
-        slopes, monotony = _slopes(groups, rule)
+        slopes, monotony = _slopes(groups, rule, typical)
     if rule.lead is not None:  # the average over the lines becomes nearly one-dimensional
         across = _turn(across, slopes[others], [0])
     by_score = dict(zip([*rule.solve, *others], [*along, *across], strict=True))
     scores = [by_score[i] for i in range(count)]
-
-    fixed, shapes = {}, pt.zeros((1, 0))
     if rule.steepest:  # a fold on the lines makes the integrand singular, so it is avoided
         scores = _turn(scores, slopes * monotony**2, rule.solve)
-    elif rule.bounded:
-        source, params = groups.locate(rule.solve[0])
-        fixed[source.names[0]], shapes = source.family.from_fractions(along[0], params)
     size = (len(log_weights), grid[0].size, groups.experiments, m)
     sheets = pt.broadcast_to(_scaled(groups.outputs(scores, **fixed), rule), size)
     sheets = sheets.transpose(2, 0, 1, 3)
@@ -71,36 +72,20 @@ def _roots(groups: Propagation, rule: Rule, y: TensorVariable, group: Any) -> Te
         return density(sheets, y, log_weights, group)
     shapes = pt.broadcast_to(shapes, (groups.experiments, 2 * rule.bounded))
     density = LogDensity(roots.log_density, roots.pullback)
-    logp = density(sheets[..., 0], y[:, 0], shapes, log_weights, group)
-    if rule.bounded and others:
-        logp = pt.switch(pt.isneginf(logp), _beyond(sheets[..., 0], y[:, 0], group), logp)
-    if rule.bounded:
-        shapes = pt.switch(shapes > 0, shapes, np.nan)
-        logp = logp + (pt.gammaln(shapes.sum(axis=1)) - pt.gammaln(shapes).sum(axis=1))[group]
-    return logp
+    return density(sheets[..., 0], y[:, 0], shapes, log_weights, group)
 
 
-def _beyond(lines: TensorVariable, y: TensorVariable, group: Any) -> TensorVariable:
-    """A negligible density for observations that lines of finite length do not reach.
-
-    Further lines might reach them. Unlike zero, it lets a chain start there and find its way in.
-    """
-    ends = pt.concatenate([lines[..., 0], lines[..., -1]], axis=1)
-    low = pt.switch(pt.isnan(ends), np.float64(1e150), ends).min(axis=1)[group]
-    high = pt.switch(pt.isnan(ends), np.float64(-1e150), ends).max(axis=1)[group]
-    width = abs(high - low) + 1e-100
-    gap = pt.maximum(y - high, low - y) / width
-    return pt.switch((gap > 0) & (low < high), -50 - 100 * gap - pt.log(width), -np.inf)
-
-
-def _slopes(groups: Propagation, rule: Rule) -> tuple[TensorVariable, TensorVariable]:
+def _slopes(
+    groups: Propagation, rule: Rule, fixed: dict[str, Any]
+) -> tuple[TensorVariable, TensorVariable]:
     """The outputs' slope in each score, and their net over their total change along it.
 
     Both have the shape (scores, groups, m).
     """
     count, size = len(groups.labels), (groups.experiments, groups.m)
     steps = np.eye(count)[:, None, :, None] * _PROBES[:, None, None]
-    outputs = pt.broadcast_to(_scaled(groups.outputs(list(steps)), rule), (4, count, *size))
+    outputs = _scaled(groups.outputs(list(steps), **fixed), rule)
+    outputs = pt.broadcast_to(outputs, (4, count, *size))
     if groups.noise is not None:
         noise = groups.noise_sd * (_PROBES[:, None, None, None] * np.eye(groups.m)[:, None])
         outputs = pt.concatenate([outputs, pt.broadcast_to(noise, (4, groups.m, *size))], axis=1)

@@ -8,6 +8,8 @@ a failed run, and its weight is lost.
 import numba
 import numpy as np
 
+from .elementary import exp
+
 _NOTHING = -1e300  # stands for -inf, which vectorised code may not meet
 
 
@@ -47,17 +49,6 @@ def _sweep(
     return _kernel(points, y, np.where(usable, log_weights, _NOTHING), group, pull)
 
 
-@numba.njit(cache=True, inline="always", fastmath=True)
-def _exp(x: float) -> float:
-    """exp(x) for x <= 0, to 1e-13 of exp(0), in arithmetic that the compiler can vectorise."""
-    x = max(x, -60.0) / 256
-    high = 1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040 + x * (1 / 40320))))
-    value = 1 + x * (1 + x * (1 / 2 + x * (1 / 6 + x * high)))
-    for _ in range(8):
-        value *= value
-    return value
-
-
 @numba.njit(cache=True, nogil=True, fastmath=True)
 def _kernel(
     points: np.ndarray, y: np.ndarray, log_weights: np.ndarray, group: np.ndarray, pull: np.ndarray
@@ -76,7 +67,7 @@ def _kernel(
         peak = _largest(terms)
         total = 0.0
         for k in range(count):
-            terms[k] = _exp(terms[k] - peak)
+            terms[k] = exp(terms[k] - peak)
             total += terms[k]
         logp[i] = peak + np.log(total)
         if len(pull):

@@ -12,16 +12,26 @@ import math
 
 import numba
 import numpy as np
+from scipy import special
 
-from .windows import LAGRANGE, WIDTH, window_start
+from .elementary import exp, log
+from .line_pieces import PIECE, at, cut, most_pieces
+from .windows import LAGRANGE, WIDTH
 
 #: The normal scores that a line spans, on either side of zero.
 REACH = 5.0
-#: A monotone piece of a line is a row of floats: its polynomial's coefficients; its ends, and the
-#: values there, the lower first; the first target it meets and the first beyond it; the node that
-#: the polynomial starts from; the first node and the width of its window; its number of terms.
-_PIECE = WIDTH + 10
 _MARGIN = 1e-10  # simulators are often singular at the very ends of an input's range
+_NOTHING = -1e300  # the level of a root that does not count
+
+#: Roots are worked on in blocks, in loops that the compiler vectorises. A block is one flat array
+#: of rows at constant offsets, which proves to it that they do not overlap. After the rows of the
+#: coefficients come: the target, the root and its bracket, the derivatives there, the logarithms
+#: of a Beta's two factors and of the root's whole term, and the term's share of the density.
+_BLOCK = 136
+_TARGET, _ROOT, _BELOW, _ABOVE, _SLOPE, _BEND, _LEFT, _RIGHT, _LEVEL, _SHARE, _ORIGIN, _END = range(
+    WIDTH * _BLOCK, (WIDTH + 12) * _BLOCK, _BLOCK
+)
+_kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
 
 def nodes(count: int, bounded: bool = False) -> np.ndarray:
@@ -33,7 +43,7 @@ def nodes(count: int, bounded: bool = False) -> np.ndarray:
 def log_density(
     lines: np.ndarray, y: np.ndarray, shapes: np.ndarray, log_weights: np.ndarray, group: np.ndarray
 ) -> np.ndarray:
-    """The log-density of each observation, without the normalising constant of a Beta.
+    """The log-density of each observation.
 
     Examples
     --------
@@ -42,15 +52,62 @@ def log_density(
     >>> np.exp(logp).round(4)  # chi-squared with one degree of freedom
     array([0.242])
     """
-    return _sweep(lines, y, shapes, log_weights, group, np.empty(0), np.empty(0))[0]
+    logp = _sweep(lines, y, shapes, log_weights, group, np.empty(0), np.empty(0))[0]
+    if not shapes.size:
+        return logp
+    if lines.shape[1] > 1 and len(missed := np.flatnonzero(logp == -np.inf)):
+        logp[missed] = _beyond(lines, y[missed], group[missed])[0]
+    return logp - _log_beta(shapes)[group]
 
 
-def pullback(*arguments: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The gradient of ``cotangent @ logp`` in the lines, the observations and the shapes.
+def pullback(
+    lines: np.ndarray,
+    y: np.ndarray,
+    shapes: np.ndarray,
+    log_weights: np.ndarray,
+    group: np.ndarray,
+    logp: np.ndarray,
+    cotangent: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The gradient of ``cotangent @ logp`` in the lines, the observations and the shapes."""
+    logp = logp + _log_beta(shapes)[group] if shapes.size else logp
+    possible = logp > -np.inf
+    logp, cotangent = np.where(possible, logp, 0.0), np.where(possible, cotangent, 0.0)
+    found, lines_bar, y_bar, shapes_bar = _sweep(
+        lines, y, shapes, log_weights, group, logp, cotangent
+    )
+    if shapes.size:
+        rates = special.psi(shapes.sum(axis=1, keepdims=True)) - special.psi(shapes)
+        pull = np.bincount(group, cotangent, len(shapes))[:, None]
+        shapes_bar += pull * np.where(pull != 0, rates, 0.0)
+        if len(missed := np.flatnonzero(possible & (found == -np.inf))):
+            _, places, slopes = _beyond(lines, y[missed], group[missed])
+            np.add.at(lines_bar.reshape(-1), places, slopes * cotangent[missed])
+            y_bar[missed] = -slopes.sum(axis=0) * cotangent[missed]
+    return lines_bar, y_bar, shapes_bar
 
-    The arguments are those of `log_density`, then ``logp`` and ``cotangent``.
+
+def _log_beta(shapes: np.ndarray) -> np.ndarray:
+    return special.betaln(*np.where(shapes > 0, shapes, np.nan).T)
+
+
+@np.errstate(all="ignore")
+def _beyond(lines: np.ndarray, y: np.ndarray, group: np.ndarray) -> tuple[np.ndarray, ...]:
+    """A negligible log-density for observations that lines of finite length do not reach.
+
+    Further lines might reach them. Unlike zero, it lets a chain start there and find its way in.
+    Also returns the flat places (2, observations) of the lowest and highest node, and its slopes.
     """
-    return _sweep(*arguments)[1:]
+    flat = lines.reshape(len(lines), -1)
+    extremes = [np.where(np.isnan(flat), np.inf, sign * flat).argmin(axis=1) for sign in (1, -1)]
+    places = np.array(extremes)[:, group] + group * flat.shape[1]
+    low, high = flat.take(places)
+    width = high - low
+    gap = np.maximum(y - high, low - y) / width
+    logp = np.where((gap > 0) & (width > 0), -50 - 100 * gap - np.log(width), -np.inf)
+    widening = (100 * gap - 1) / width
+    slopes = [-widening - 100 * (y < low) / width, widening + 100 * (y > high) / width]
+    return logp, places, np.array(slopes)
 
 
 @numba.njit(cache=True)
@@ -58,7 +115,7 @@ def _span(bounded: bool) -> tuple[float, float]:
     return (_MARGIN, 1 - _MARGIN) if bounded else (-REACH, REACH)
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@_kernel
 def _sweep(
     lines: np.ndarray,
     y: np.ndarray,
@@ -68,64 +125,53 @@ def _sweep(
     logp: np.ndarray,
     cotangent: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Visit every root: to add up the density, or if that is given, to pull a cotangent back."""
+    """Visit every root: to add up the density, and if that is given, to pull a cotangent back."""
     groups, count, size = lines.shape
     bounded, pulling = shapes.shape[1] > 0, len(logp) > 0
     lower, upper = _span(bounded)
     spacing = (upper - lower) / (size - 1)
-    # A failure starts somewhere inside a cell. Many lines each take half of that cell. A single
-    # line takes all of it, since whatever was observed came from the side that works.
-    overhang = 1.0 if count == 1 else 0.5
-
     order, bounds = _sort(y, group, groups)
-    ordered = y[order]
-    peak, total = np.full(len(y), -1e300), np.zeros(len(y))
+    ordered, peak, total = np.empty(len(order)), np.empty(len(y)), np.zeros(len(y))
+    for j, i in enumerate(order):
+        ordered[j] = y[i]
+    for i in range(len(y)):
+        peak[i] = logp[i] if pulling else _NOTHING
     lines_bar, y_bar, shapes_bar = np.zeros(lines.shape), np.zeros(len(y)), np.zeros(shapes.shape)
-    pieces, c_bar = np.empty((2 * size + 4, _PIECE)), np.empty(WIDTH)
-    roots, slopes, bends = np.empty(len(y)), np.empty(len(y)), np.empty(len(y))
+    pieces, block = np.empty(_BLOCK + most_pieces(size), PIECE), np.empty(_END)
+    source, owner = np.empty(_BLOCK, np.uint64), np.empty(_BLOCK, np.uint64)
 
     for g in range(groups):
         targets, owners = ordered[bounds[g] : bounds[g + 1]], order[bounds[g] : bounds[g + 1]]
         alpha, beta = (shapes[g, 0] - 1, shapes[g, 1] - 1) if bounded else (0.0, 0.0)
-        for k in range(count):
-            for p in range(_monotone_pieces(lines[g, k], targets, overhang, bounded, pieces)):
-                begin, end, origin, start, width, terms = _place(pieces, p)
-                _solve(pieces, p, targets, roots, slopes, bends)
-                for power in range(WIDTH):
-                    c_bar[power] = 0.0
-                for j in range(begin, end):
-                    i, s, slope = owners[j], roots[j], slopes[j]
-                    if not abs(slope) > 0:
-                        continue
-                    t = lower + spacing * (origin + s)
-                    if bounded:
-                        left, right = math.log(t), math.log(1 - t)
-                        level = log_weights[k] + alpha * left + beta * right
-                    else:
-                        left = right = 0.0
-                        level = log_weights[k] - 0.5 * (t * t + math.log(2 * math.pi))
-                    stretch = spacing / abs(slope)
-                    if not pulling:
-                        if level > peak[i] + 30:  # the sum is rescaled only when it must be
-                            total[i], peak[i] = total[i] * math.exp(peak[i] - level), level
-                        total[i] += math.exp(level - peak[i]) * stretch
-                    elif logp[i] > -np.inf:
-                        share = cotangent[i] * math.exp(level - logp[i]) * stretch
-                        score = alpha / t - beta / (1 - t) if bounded else -t
-                        shift = share * (score * spacing - bends[j] / slope) / slope
-                        y_bar[i] += shift
-                        if bounded:
-                            shapes_bar[g, 0] += share * left
-                            shapes_bar[g, 1] += share * right
-                        monomial, derivative, tilt = 1.0, 0.0, share / slope
-                        for power in range(WIDTH):
-                            c_bar[power] -= shift * monomial + tilt * derivative
-                            derivative, monomial = (power + 1) * monomial, monomial * s
-                for power in range(terms if pulling else 0):
-                    for node in range(width):
-                        weight = LAGRANGE[width, origin - start + 1, power, node]
-                        lines_bar[g, k, start + node] += weight * c_bar[power]
-    return peak + np.log(total), lines_bar, y_bar, shapes_bar
+        k = p = filled = np.int64(0)
+        while k < count or p < filled:
+            if p == filled:
+                (filled, k), p = cut(lines[g], k, targets, bounded, pieces), 0
+            n, p = _load(pieces, p, filled, targets, owners, log_weights, block, source, owner)
+            _solve(block, n)
+            _weigh(block, n, lower, spacing, alpha, beta, bounded)
+            for r in range(0 if pulling else n):
+                i, level = owner[r], block[_LEVEL + r]
+                if level > peak[i]:
+                    total[i], peak[i] = total[i] * exp(peak[i] - level), level
+            for r in range(n):
+                block[_SHARE + r] = block[_LEVEL + r] - peak[owner[r]]
+            for r in range(n):
+                block[_SHARE + r] = exp(block[_SHARE + r]) if block[_LEVEL + r] > _NOTHING else 0.0
+            for r in range(n):
+                total[owner[r]] += block[_SHARE + r]
+            if not pulling:
+                continue
+            for r in range(n):
+                block[_SHARE + r] *= cotangent[owner[r]]
+            left, right = _differentiate(block, n, lower, spacing, alpha, beta, bounded)
+            if bounded:
+                shapes_bar[g, 0] += left
+                shapes_bar[g, 1] += right
+            _scatter(block, n, pieces, source, owner, lines_bar[g], y_bar)
+    for i in range(len(y)):
+        peak[i] += np.log(total[i])
+    return peak, lines_bar, y_bar, shapes_bar
 
 
 @numba.njit(cache=True)
@@ -144,119 +190,169 @@ def _sort(y: np.ndarray, group: np.ndarray, groups: int) -> tuple[np.ndarray, np
     return order, bounds
 
 
-@numba.njit(cache=True, inline="always")
-def _next_stretch(line: np.ndarray, first: int) -> tuple[int, int]:
-    """The first and last node of the next stretch without failures."""
-    while first < len(line) - 1 and not np.isfinite(line[first]):
-        first += 1
-    last = first
-    while last < len(line) - 1 and np.isfinite(line[last + 1]):
-        last += 1
-    return first, last
-
-
-@numba.njit(cache=True, error_model="numpy", fastmath={"contract", "reassoc"})
-def _monotone_pieces(
-    line: np.ndarray, targets: np.ndarray, overhang: float, bounded: bool, pieces: np.ndarray
-) -> int:
-    """Cut a line at its nodes and folds; list the pieces that meet a target, and count them."""
-    size, n, last = len(line), 0, -1
-    while last < size - 1:
-        first, last = _next_stretch(line, last + 1)
-        width = min(last + 1 - first, WIDTH)
-        for cell in range(first - 1, last + 1 if width > 1 else -1):
-            tail = cell == -1 or cell == size - 1
-            if tail and bounded:
-                continue
-            if first < cell < last - 1:  # most cells are plainly monotone, and many are empty
-                before, v0, v1, after = line[cell - 1], line[cell], line[cell + 1], line[cell + 2]
-                plain = (before < v0 < v1 < after) or (before > v0 > v1 > after)
-                if plain and _rank(targets, v0) == _rank(targets, v1):
-                    continue
-            origin, terms = max(cell, 0), 2 if tail else width
-            start = window_start(origin, width, first, last)
-            for power in range(WIDTH):
-                total = 0.0
-                for node in range(width if power < terms else 0):
-                    total += LAGRANGE[width, origin - start + 1, power, node] * line[start + node]
-                pieces[n, power] = total
-            c = _coefficients(pieces, n)
-            if tail:
-                s0, s1 = 0.0, -np.inf if cell < 0 else np.inf
-                v0, v1 = line[origin], c[1] * s1
-                turn, extreme = s1, v1
-            else:
-                s0, s1 = 1 - overhang if cell < first else 0.0, overhang if cell == last else 1.0
-                (v0, rising, _), (v1, ending, _) = _at(c, s0), _at(c, s1)
-                # Neighbouring cells must agree on the node between them to the last bit.
-                v0, v1 = v0 if cell < first else line[cell], v1 if cell == last else line[cell + 1]
-                turn, extreme, low = s1, v1, s0
-                for _ in range(40 if rising * ending < 0 else 0):
-                    middle = (low + turn) / 2
-                    value, slope, _ = _at(c, middle)
-                    low, turn = (middle, turn) if slope * rising > 0 else (low, middle)
-                    extreme = value
-            for a, b, va, vb in ((s0, turn, v0, extreme), (turn, s1, extreme, v1)):
-                if va > vb:
-                    a, b, va, vb = b, a, vb, va
-                begin, end = (_rank(targets, va), _rank(targets, vb)) if va < vb else (0, 0)
-                if begin < end:
-                    for power in range(WIDTH):
-                        pieces[n, power] = c[power]
-                    place = (
-                        begin + 0.0,
-                        end + 0.0,
-                        origin + 0.0,
-                        start + 0.0,
-                        width + 0.0,
-                        terms + 0.0,
-                    )
-                    for column, entry in enumerate((a, b, va, vb, *place)):
-                        pieces[n, WIDTH + column] = entry
-                    n += 1
-    return n
-
-
-@numba.njit(cache=True, error_model="numpy", fastmath={"contract"})
-def _solve(
+@_kernel
+def _load(
     pieces: np.ndarray,
     p: int,
+    filled: int,
     targets: np.ndarray,
-    roots: np.ndarray,
-    slopes: np.ndarray,
-    bends: np.ndarray,
+    owners: np.ndarray,
+    log_weights: np.ndarray,
+    block: np.ndarray,
+    source: np.ndarray,
+    owner: np.ndarray,
+) -> tuple[int, int]:
+    """Move targets from the pieces into a block, each with a first guess at its root.
+
+    Returns their number, and the first piece that has targets left.
+    """
+    n = 0
+    while p < filled and n < _BLOCK:
+        piece = pieces[p]
+        c, below, above = _coefficients(piece.coefficients, 0, 1), piece.below, piece.above
+        if np.isinf(above - below):
+            base, low, rate = 0.0, c[0], 1 / c[1]
+        else:
+            base, low, rate = below, piece.low, (above - below) / (piece.high - piece.low)
+        origin, log_weight, begin = piece.origin, log_weights[piece.line], piece.begin
+        stop = min(piece.end, begin + _BLOCK - n)
+        for j in range(begin, stop):
+            r, target = (n + j - begin) & 0xFFFF, targets[np.uint64(j)]  # r is plainly not negative
+            for power in range(WIDTH):
+                block[power * _BLOCK + r] = c[power]
+            block[_TARGET + r], block[_ROOT + r] = target, base + (target - low) * rate
+            block[_BELOW + r], block[_ABOVE + r] = below, above
+            block[_ORIGIN + r], block[_LEVEL + r] = origin, log_weight
+            source[r], owner[r] = p, owners[np.uint64(j)]
+        n, piece.begin = n + stop - begin, stop
+        p += stop == piece.end
+    return n, p
+
+
+@_kernel
+def _solve(block: np.ndarray, n: int) -> None:
+    """The roots, and the first two derivatives there. The slope is 0 where there is no root."""
+    # Two unguarded steps, in loops without branches, settle nearly every root.
+    for _ in range(2):
+        for r in range(n):
+            value, slope, bend = at(_coefficients(block, r, _BLOCK), block[_ROOT + r])
+            block[_ROOT + r] += _halley(value - block[_TARGET + r], slope, bend)
+    for r in range(n):
+        s = block[_ROOT + r]
+        value, slope, bend = at(_coefficients(block, r, _BLOCK), s)
+        step = (block[_TARGET + r] - value) / slope
+        s += step
+        settled = (abs(step) <= 1e-6) & ((s - block[_BELOW + r]) * (block[_ABOVE + r] - s) > 0)
+        block[_ROOT + r], block[_BEND + r] = s, bend
+        block[_SLOPE + r] = slope + step * bend if settled else 0.0
+    for r in range(n):
+        if block[_SLOPE + r] == 0:
+            ends, c = (block[_BELOW + r], block[_ABOVE + r]), _coefficients(block, r, _BLOCK)
+            found = _bracketed(c, block[_TARGET + r], block[_ROOT + r], ends[0], ends[1])
+            block[_ROOT + r], block[_SLOPE + r], block[_BEND + r] = found
+
+
+@_kernel
+def _bracketed(
+    c: tuple[float, ...], target: float, s: float, below: float, above: float
+) -> tuple[float, float, float]:
+    if np.isinf(above - below):
+        return (target - c[0]) / c[1], c[1], 0.0
+    first, last = min(below, above), max(below, above)
+    for _ in range(60):
+        if not (s - below) * (above - s) >= 0:
+            s = (below + above) / 2
+        value, slope, bend = at(c, s)
+        miss = value - target
+        if abs(miss) <= 1e-6 * abs(slope):
+            s, slope = s - miss / slope, slope - miss / slope * bend
+            break
+        below, above = (s, above) if miss < 0 else (below, s)
+        s += _halley(miss, slope, bend) or np.nan
+    return (min(max(s, first), last), slope, bend) if np.isfinite(s) else (first, 0.0, 0.0)
+
+
+@_kernel
+def _weigh(
+    block: np.ndarray,
+    n: int,
+    lower: float,
+    spacing: float,
+    alpha: float,
+    beta: float,
+    bounded: bool,
 ) -> None:
-    """The root of each target that a piece meets, and the first two derivatives there."""
-    c, (begin, end, _, _, _, _) = _coefficients(pieces, p), _place(pieces, p)
-    a, b = pieces[p, WIDTH], pieces[p, WIDTH + 1]
-    va, vb = pieces[p, WIDTH + 2], pieces[p, WIDTH + 3]
-    if np.isinf(a - b):
-        for j in range(begin, end):
-            roots[j], slopes[j], bends[j] = (targets[j] - c[0]) / c[1], c[1], 0.0
-        return
-    # The first guess is on the parabola that the inverse has through the ends and the middle.
-    rate, half = (b - a) / (vb - va), _at(c, (a + b) / 2)[0]
-    sag = ((b - a) / 2 - rate * (half - va)) / ((half - va) * (vb - half))
-    sag = sag if abs(sag * (vb - va)) < abs(rate) else 0.0
-    # One unguarded step, in a loop without branches, settles nearly every root.
-    for j in range(begin, end):
-        s = a + (targets[j] - va) * (rate + sag * (vb - targets[j]))
-        value, slope, bend = _at(c, s)
-        roots[j] = s + _halley(value - targets[j], slope, bend)
-    for j in range(begin, end):
-        s, below, above = roots[j], a, b
-        for _ in range(60):
-            if not (s - below) * (above - s) >= 0:
-                s = (below + above) / 2
-            value, slope, bend = _at(c, s)
-            miss = value - targets[j]
-            if abs(miss) <= 1e-6 * abs(slope):
-                s, slope = s - miss / slope, slope - miss / slope * bend
-                break
-            below, above = (s, above) if miss < 0 else (below, s)
-            s += _halley(miss, slope, bend) or np.nan
-        inside = min(max(s, min(a, b)), max(a, b))
-        roots[j], slopes[j], bends[j] = inside, slope if np.isfinite(s) else 0.0, bend
+    """Add the logarithm of f(t) / |g'(t)| to each root's level."""
+    for r in range(n if bounded else 0):
+        t = lower + spacing * (block[_ORIGIN + r] + block[_ROOT + r])
+        block[_LEFT + r], block[_RIGHT + r] = log(t), log(1 - t)
+    for r in range(n):
+        t, slope = lower + spacing * (block[_ORIGIN + r] + block[_ROOT + r]), abs(block[_SLOPE + r])
+        normal = -0.5 * (t * t + math.log(2 * math.pi))
+        density = alpha * block[_LEFT + r] + beta * block[_RIGHT + r] if bounded else normal
+        level = block[_LEVEL + r] + density - log(slope * (1 / spacing))
+        block[_LEVEL + r] = level if (slope > 0) & (level > _NOTHING) else _NOTHING
+
+
+@_kernel
+def _differentiate(
+    block: np.ndarray,
+    n: int,
+    lower: float,
+    spacing: float,
+    alpha: float,
+    beta: float,
+    bounded: bool,
+) -> tuple[float, float]:
+    """Put the gradients of the shares in the target and in the slope into the rows of those.
+
+    Returns their sums' gradient in the shapes.
+    """
+    for r in range(n):
+        t = lower + spacing * (block[_ORIGIN + r] + block[_ROOT + r])
+        score = (alpha * (1 - t) - beta * t) / (t * (1 - t)) if bounded else -t
+        share, inverse = block[_SHARE + r], 1 / block[_SLOPE + r]
+        shift = share * inverse * (score * spacing - block[_BEND + r] * inverse)
+        block[_TARGET + r], block[_SLOPE + r] = (shift, -share * inverse) if share else (0.0, 0.0)
+    left = right = 0.0
+    for r in range(n if bounded else 0):
+        left += block[_SHARE + r] * block[_LEFT + r]
+        right += block[_SHARE + r] * block[_RIGHT + r]
+    return left, right
+
+
+@_kernel
+def _scatter(
+    block: np.ndarray,
+    n: int,
+    pieces: np.ndarray,
+    source: np.ndarray,
+    owner: np.ndarray,
+    lines_bar: np.ndarray,
+    y_bar: np.ndarray,
+) -> None:
+    """Pass the gradients on to the coefficients, in their rows, and from there to the nodes."""
+    for r in range(n):
+        s, monomial, derivative = block[_ROOT + r], 1.0, 0.0
+        for power in range(WIDTH):
+            block[power * _BLOCK + r] = (
+                block[_SLOPE + r] * derivative - block[_TARGET + r] * monomial
+            )
+            derivative, monomial = (power + 1) * monomial, monomial * s
+    c = zero = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+    for r in range(n):
+        y_bar[owner[r]] += block[_TARGET + r]
+        d = _coefficients(block, r, _BLOCK)
+        c = (c[0] + d[0], c[1] + d[1], c[2] + d[2], c[3] + d[3],
+             c[4] + d[4], c[5] + d[5], c[6] + d[6], c[7] + d[7])  # fmt: skip
+        if r == n - 1 or source[r + 1] != source[r]:
+            piece = pieces[source[r]]
+            for node in range(piece.width):
+                w = LAGRANGE[piece.width, piece.origin - piece.start + 1, :, node]
+                curved = w[2] * c[2] + w[3] * c[3] + w[4] * c[4] + w[5] * c[5] + w[6] * c[6]
+                curved = curved + w[7] * c[7] if piece.terms > 2 else 0.0
+                lines_bar[piece.line, piece.start + node] += w[0] * c[0] + w[1] * c[1] + curved
+            c = zero
 
 
 @numba.njit(cache=True, inline="always")
@@ -264,35 +360,8 @@ def _halley(miss: float, slope: float, bend: float) -> float:
     return -miss * slope / (slope * slope - miss * bend / 2)
 
 
-@numba.njit(cache=True, fastmath={"contract"})
-def _at(c: tuple[float, ...], s: float) -> tuple[float, float, float]:
-    """A polynomial and its first two derivatives."""
-    value, slope, bend = c[WIDTH - 1], 0.0, 0.0
-    for power in range(WIDTH - 2, -1, -1):
-        bend = bend * s + slope
-        slope = slope * s + value
-        value = value * s + c[power]
-    return value, slope, 2 * bend
-
-
 @numba.njit(cache=True, inline="always")
-def _coefficients(pieces: np.ndarray, p: int) -> tuple[float, ...]:
-    """As a tuple, which stays in registers."""
-    c = pieces[p]
-    return c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7]
-
-
-@numba.njit(cache=True, inline="always")
-def _place(pieces: np.ndarray, p: int) -> tuple[int, ...]:
-    x = pieces[p, WIDTH + 4 :]
-    return int(x[0]), int(x[1]), int(x[2]), int(x[3]), int(x[4]), int(x[5])
-
-
-@numba.njit(cache=True, inline="always")
-def _rank(targets: np.ndarray, value: float) -> int:
-    """How many targets lie below a value; `np.searchsorted` is slowed by its care for NaN."""
-    low, length = 0, len(targets)
-    while length > 1:
-        half = length // 2
-        low, length = low + half * (targets[low + half - 1] < value), length - half
-    return low + (length > 0 and targets[low] < value)
+def _coefficients(x: np.ndarray, i: int, step: int) -> tuple[float, ...]:
+    """Every so many elements, as a tuple."""
+    return (x[i], x[i + step], x[i + 2 * step], x[i + 3 * step],
+            x[i + 4 * step], x[i + 5 * step], x[i + 6 * step], x[i + 7 * step])  # fmt: skip
