@@ -18,6 +18,7 @@ import pytest
 from scipy import stats
 
 import pymc_multilevel as pmm
+from pymc_multilevel.simulation.batch import Batch, Layout
 from pymc_multilevel.simulation.fingerprint import Fingerprint
 from support import deflection
 
@@ -48,7 +49,7 @@ def test_no_run_is_made_twice(path):
     assert (first.runs, first.failures) == (4, 1)
     second = pmm.ForwardModel(root, store=str(path))
     np.testing.assert_array_equal(second([9.0, -1.0, 4.0, 16.0]), [3, np.nan, 2, 4])
-    assert (second.runs, second.failures) == (1, 1)  # the spot check
+    assert (second.runs, second.failures, second.stored_failures) == (1, 0, 1)  # the spot check
     table = pmm.Store(path).table()
     assert list(table) == ["x", "y", "failure", "seconds"]
     assert table["x"].tolist() == [4, -1, 9, 16]
@@ -57,6 +58,16 @@ def test_no_run_is_made_twice(path):
     second.store.retry_failures()
     second([-1.0, 4.0])
     assert (second.runs, len(second.store.table())) == (2, 5)
+
+
+def test_runs_made_afresh_go_past_the_store(path):
+    rng = np.random.default_rng(1)
+    forward = pmm.ForwardModel(lambda x: x + rng.random(), store=path)
+    simulator, stored = forward.evaluator.simulator, forward([1.0, 2.0])
+    batch = Batch(Layout(("x",), ((),), ((),), 1), [np.array([1.0, 2.0])])
+    assert (simulator.run(batch, afresh=True) != stored).all()
+    np.testing.assert_array_equal(simulator.run(batch), stored)
+    assert (forward.runs, len(forward.store.table())) == (4, 2)
 
 
 @pytest.mark.parametrize("vectorized", [False, True])

@@ -141,6 +141,31 @@ def test_workers_run_a_module_as_it_is_here(build, tmp_path, monkeypatch):
     assert forward(2.0) == 10
 
 
+def test_the_spot_check_sees_a_new_shape_from_a_worker(build, tmp_path):
+    size, options = tmp_path / "size", {"workers": 1, "store": tmp_path / "runs.sqlite"}
+
+    def repeat(x):
+        return [x] * int(size.read_text())
+
+    size.write_text("2")
+    build(repeat, "()->(2)", store=options["store"])(1.0)
+    size.write_text("3")
+    assert build(repeat, "()->(3)", **options)(1.0).tolist() == [1, 1, 1]
+
+
+def test_a_child_forked_during_another_threads_run_can_make_runs(build):
+    started, release = threading.Event(), threading.Event()
+    slow = build(lambda x: started.set() or release.wait(30))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(slow, 1.0)
+        started.wait(30)
+        child = get_context("fork").Process(target=build(lambda x: x), args=(1.0,), daemon=True)
+        child.start()
+        child.join(20)
+        release.set()
+    assert child.exitcode == 0
+
+
 def test_a_segfault_is_retried_and_then_an_error_with_nothing_lost(build, tmp_path):
     log, once = tmp_path / "log", tmp_path / "once"
 

@@ -14,7 +14,6 @@ from pytensor.tensor import TensorVariable
 from ..numerics.differences import FULL_DIGITS
 from ..simulation.derivatives import Differences, Method, Served, Supplied
 from ..simulation.evaluator import Evaluator
-from ..simulation.ledger import FAILURES, RUNS
 from ..simulation.pool import Pool
 from ..simulation.signature import Dims, Layout, Parameters, parse, suggest
 from ..simulation.simulator import Simulator
@@ -128,12 +127,17 @@ class ForwardModel:
 
         Those found in the store do not count.
         """
-        return int(self.evaluator.simulator.ledger.cells[RUNS])
+        return self.evaluator.simulator.runs
 
     @property
     def failures(self) -> int:
-        """How many of the runs had no answer, those found in the store included."""
-        return int(self.evaluator.simulator.ledger.cells[FAILURES])
+        """How many of the `runs` had no answer."""
+        return self.evaluator.simulator.failures
+
+    @property
+    def stored_failures(self) -> int:
+        """How many runs were not made because the store has them as failed in an earlier job."""
+        return self.evaluator.simulator.stored_failures
 
     @property
     def store(self) -> Store | None:

@@ -106,11 +106,16 @@ class Batch:
             return (self.offsets[rows][:, None] + np.arange(self.offsets[1])).ravel()
         return spans(self.offsets[rows], self.offsets[rows + 1] - self.offsets[rows])
 
+    def answered(self, values: np.ndarray) -> np.ndarray:
+        """The rows that have an answer in some flat outputs."""
+        return np.flatnonzero(~np.isnan(np.append(values, np.nan)[self.offsets[:-1]]))
+
     def rectangular(self) -> Iterator[tuple[np.ndarray, "Batch"]]:
         """Split a ragged batch into batches of one shape each, and give their rows."""
         lengths = np.column_stack([c.lengths for c in self.columns if isinstance(c, Ragged)])
-        kinds = np.unique(lengths, axis=0, return_inverse=True)[1].ravel()
-        for rows in np.split(np.argsort(kinds, kind="stable"), np.cumsum(np.bincount(kinds))[:-1]):
+        order = np.lexsort(lengths.T)
+        changes = np.flatnonzero((lengths[order[1:]] != lengths[order[:-1]]).any(axis=1))
+        for rows in np.split(order, changes + 1):
             columns = [column.take(rows, 0) for column in self.columns]
             yield (
                 rows,

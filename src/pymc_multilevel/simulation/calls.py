@@ -1,8 +1,6 @@
 """Calling the user's function on a batch, and vetting what it returns."""
 
 import math
-import os
-import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -20,12 +18,6 @@ NO_ANSWER = (SimulationFailed, OverflowError)
 #: Turns what a function returned into an array, given the layout, the shapes of one run's
 #: outputs, and the leading shape: (runs,) for a vectorised call, else ().
 Reader = Callable[[Any, Layout, Sequence[tuple[int, ...]], tuple[int, ...]], np.ndarray]
-
-
-# One lock for all simulators, as two of them may share scratch state.
-one_at_a_time = threading.RLock()
-if hasattr(os, "register_at_fork"):  # another thread may hold the lock at the time of a fork
-    os.register_at_fork(after_in_child=one_at_a_time._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Unusable(Exception):
@@ -200,9 +192,7 @@ def _blame(
     """The error to stop with. Its text holds the traceback, which pickling would drop."""
     where = f"Inputs: {describe(inputs)}"
     if isinstance(error, Unusable):
-        misfit = SimulatorError(f"{name_of(function)} {error}\n{where}", inputs)
-        vars(misfit)["misfit"] = True  # its cause would say so, but is lost in pickling
-        return misfit
+        return SimulatorError(f"{name_of(function)} {error}\n{where}", inputs)
     if isinstance(error, SimulatorError):
         return SimulatorError(f"{name_of(function)}: {error}\n{where}", inputs)
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]

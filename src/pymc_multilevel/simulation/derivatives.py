@@ -110,8 +110,7 @@ class Supplied:
 
         if value is None:
             value = simulator.run_admissible(batch)
-        # It is not asked where the simulator has no answer.
-        rows = np.flatnonzero(~np.isnan(np.append(value, np.nan)[batch.offsets[:-1]]))
+        rows = batch.answered(value)  # it is not asked where the simulator has no answer
         jacobian = np.zeros((len(value), sum(widths)))
         if len(rows):
             flat = simulator.call(self.function, batch.take(rows), read, sum(widths))

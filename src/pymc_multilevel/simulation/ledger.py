@@ -10,14 +10,15 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-#: The cells of a ledger. DIGITS is the simulator's measured precision; 0 until it is measured.
-RUNS, FAILURES, DIGITS = range(3)
+#: The cells of a ledger. FAILURES are among RUNS; STORED_FAILURES were found in a store instead.
+#: DIGITS is the simulator's measured precision; 0 until it is measured.
+RUNS, FAILURES, STORED_FAILURES, DIGITS = range(4)
 
 
 class Ledger:
     """Integers in a memory-mapped file, so that they survive both fork and spawn."""
 
-    def __init__(self, path: str | None = None, cells: tuple[int, ...] = (0, 0, 0)) -> None:
+    def __init__(self, path: str | None = None, cells: tuple[int, ...] = (0, 0, 0, 0)) -> None:
         if path is None or not os.path.exists(path):  # unpickled after its owner ended
             descriptor, path = tempfile.mkstemp(prefix="pymc-multilevel-")
             with os.fdopen(descriptor, "wb") as file:
@@ -57,10 +58,9 @@ def record(cells: np.ndarray, values: np.ndarray, offsets: np.ndarray) -> int:
 
 
 @numba.njit(cache=True)
-def increase(cells: np.ndarray, runs: int, failures: int) -> None:
-    """Count runs and failures."""
-    add(cells[RUNS:].ctypes.data, runs)
-    add(cells[FAILURES:].ctypes.data, failures)
+def increase(cells: np.ndarray, cell: int, amount: int) -> None:
+    """Add to one count."""
+    add(cells[cell:].ctypes.data, amount)
 
 
 @numba.njit(cache=True)

@@ -18,7 +18,8 @@ from .outcome import Outcome
 from .processes import TICK, listen
 from .relay import Address, Relay
 from .spread import Pace, Spread
-from .task import Job, is_nested
+from .task import Job
+from .turns import is_nested
 from .workers import Workers
 
 MAX_WORKERS = 1024

@@ -76,10 +76,11 @@ class Runner:
         else:
             self._inherited = {}
 
-    def run(self, host: Host, batch: Batch) -> np.ndarray:
-        """The flat outputs of a batch."""
+    def run(self, host: Host, batch: Batch, afresh: bool = False) -> np.ndarray:
+        """The flat outputs of a batch. Runs made ``afresh`` go past the store."""
         values = np.full(batch.offsets[-1], np.nan)
-        with self._current(host) as job:
+        with self._current(host) as stored:
+            job = dataclasses.replace(stored, shelf=None) if afresh else stored
             first = rows = np.arange(batch.size)
             if job.shelf is not None:
                 records = encode(batch)
@@ -112,7 +113,7 @@ class Runner:
             for other, _ in itertools.islice(job.shelf.latest() if job.shelf else (), _RECENT):
                 if _kind(other) == _kind(one):
                     return tuple(other.shapes)
-            outcome = self._make_one(host, dataclasses.replace(job, trial=True, shelf=None), one)
+            outcome = self._try(host, one)
             if outcome.shapes is not None and not outcome.failures:
                 layout = dataclasses.replace(one.layout, outputs=outcome.shapes)
                 self._keep(job.shelf, Batch(layout, one.columns), outcome)
@@ -134,6 +135,9 @@ class Runner:
     @contextmanager
     def _current(self, host: Host) -> Iterator[Job]:
         """The job for the function as it is now. What it changes as it runs is its own affair."""
+        if self.pool is None and self.store is None:  # nothing holds on to its old state
+            yield self.job
+            return
         if self._process != os.getpid():
             self._lock, self._active, self._process = threading.RLock(), 0, os.getpid()
         with self._lock:
@@ -183,17 +187,15 @@ class Runner:
         one, old = next((run for run in recent if np.nan_to_num(run[1]).any()), recent[0])
         for _ in range(_CHECKS):
             try:
-                outcome = self._make_one(host, dataclasses.replace(self.job, shelf=None), one)
+                outcome = self._try(host, one)
             except SimulatorError as error:
-                if hasattr(error, "misfit"):  # its outputs have other shapes now
-                    break
                 error.add_note(f"This run was to check those in {shelf.database.path}.")
                 raise
-            slack = 1e-14 * np.abs(np.nan_to_num(old)).max(initial=0)
-            if np.allclose(outcome.values, old, rtol=1e-11, atol=slack, equal_nan=True):
+            if _agrees(outcome, old):
                 return True
             if not outcome.failures:
-                checks.append((one, outcome))
+                if outcome.shapes == tuple(one.shapes):
+                    checks.append((one, outcome))
                 break
         _log.warning(
             "%s no longer gives the answer that %s holds for %s. It has changed, or is random. "
@@ -212,9 +214,10 @@ class Runner:
             for outcome in make_runs(self.function, job, batch):
                 deliver(outcome)
 
-    def _make_one(self, host: Host, job: Job, one: Batch) -> Outcome:
+    def _try(self, host: Host, one: Batch) -> Outcome:
+        """Make one run past the store, and take its outputs in whatever shapes they come."""
         outcomes: list[Outcome] = []
-        self._make(job, one, outcomes.append)
+        self._make(dataclasses.replace(self.job, trial=True, shelf=None), one, outcomes.append)
         self._count(host, one, outcomes[0])
         return outcomes[0]
 
@@ -235,6 +238,12 @@ class Runner:
                     shelf, batch, outcome = self._unsaved[0]
                     shelf.add(batch, outcome)
                     del self._unsaved[0]
+
+
+def _agrees(outcome: Outcome, old: np.ndarray) -> bool:
+    if outcome.failures or len(outcome.values) != len(old):
+        return bool(outcome.failures and np.isnan(old).all())
+    return np.allclose(outcome.values, old, rtol=1e-11, atol=1e-14 * np.abs(old).max(initial=0))
 
 
 def _kind(one: Batch) -> Any:

@@ -9,14 +9,15 @@ import numpy as np
 
 from ..errors import SimulatorError
 from .batch import Batch, Ragged
-from .calls import Reader, describe, evaluate, first_outputs, name_of, one_at_a_time, read_outputs
-from .ledger import FAILURES, RUNS, Ledger, all_within, increase, record
+from .calls import Reader, describe, evaluate, first_outputs, name_of, read_outputs
+from .ledger import FAILURES, RUNS, STORED_FAILURES, Ledger, all_within, increase, record
 from .outcome import Failure
 from .pool import Pool
 from .program import Program
 from .runner import Runner, Shapes
 from .store import Store
 from .task import Job
+from .turns import one_at_a_time
 
 _log = logging.getLogger("pymc_multilevel")
 
@@ -54,6 +55,20 @@ class Simulator:
         self._last_complaint: str | None = None
 
     @property
+    def runs(self) -> int:
+        return self.ledger.cells.item(RUNS)
+
+    @property
+    def failures(self) -> int:
+        """How many of the runs had no answer."""
+        return self.ledger.cells.item(FAILURES)
+
+    @property
+    def stored_failures(self) -> int:
+        """How many runs were not made because the store has them as failed."""
+        return self.ledger.cells.item(STORED_FAILURES)
+
+    @property
     def plain(self) -> bool:
         """Whether running a batch is no more than calling the function in this process."""
         return self.runner is None
@@ -63,13 +78,16 @@ class Simulator:
         """What to hold while the function runs."""
         return nullcontext() if self.thread_safe else one_at_a_time
 
-    def run(self, batch: Batch) -> np.ndarray:
-        """The flat outputs of a batch: NaN for runs that fail or are out of bounds."""
+    def run(self, batch: Batch, afresh: bool = False) -> np.ndarray:
+        """The flat outputs of a batch: NaN for runs that fail or are out of bounds.
+
+        Runs made ``afresh`` are neither looked up in the store nor added to it.
+        """
         rows = self.admissible(batch)
         if rows is None:
-            return self.run_admissible(batch)
+            return self.run_admissible(batch, afresh)
         values = np.full(batch.offsets[-1], np.nan)
-        values[batch.places(rows)] = self.run_admissible(batch.take(rows))
+        values[batch.places(rows)] = self.run_admissible(batch.take(rows), afresh)
         return values
 
     def admissible(self, batch: Batch) -> np.ndarray | None:
@@ -84,12 +102,12 @@ class Simulator:
                     keep = within if keep is None else keep & within
         return None if keep is None else np.flatnonzero(keep)
 
-    def run_admissible(self, batch: Batch) -> np.ndarray:
+    def run_admissible(self, batch: Batch, afresh: bool = False) -> np.ndarray:
         """The flat outputs of a batch whose inputs are known to be admissible."""
         if batch.size == 0:
             return np.empty(0)
         if self.runner is not None:
-            values = self.runner.run(self, batch)
+            values = self.runner.run(self, batch, afresh)
         else:
             errors: list[Exception] = []
             with self.guard:
@@ -108,13 +126,14 @@ class Simulator:
             return self.runner.output_shapes(self, one)
         with self.guard:
             outputs = first_outputs(self.function, one, self.vectorized)
-        increase(self.ledger.cells, 1, 0)
+        increase(self.ledger.cells, RUNS, 1)
         return tuple(output.shape for output in outputs) or None
 
     def count(self, batch: Batch, runs: int, failures: Mapping[int, Failure]) -> None:
-        """Note runs that have been made, and the failures, by row, of these or of stored ones."""
-        increase(self.ledger.cells, runs, len(failures))
+        """Note runs that have been made and their failures, by row; with no runs, stored ones."""
+        increase(self.ledger.cells, RUNS, runs)
         if failures:
+            increase(self.ledger.cells, FAILURES if runs else STORED_FAILURES, len(failures))
             self._report(batch, *next(iter(failures.items())), len(failures))
 
     def call(
@@ -129,22 +148,23 @@ class Simulator:
             return evaluate(function, batch, self.vectorized, read, width)
 
     def _report(self, batch: Batch, row: int, failure: Failure | None, failures: int) -> None:
-        total = int(self.ledger.cells[FAILURES])
+        total = self.failures + self.stored_failures
         if failure is not None and failure.external:
             self._last_complaint = f"At {describe(batch.inputs(row))}: {failure.reason}"
         if total == failures or len(str(total)) > len(str(total - failures)):
             _log.warning(
-                "%s has failed in %d runs so far, for instance at %s. Such points have zero "
+                "%s has failed in %d runs so far%s, for instance at %s. Such points have zero "
                 "likelihood; `failures` on the ForwardModel holds the count.%s",
                 self.name,
-                total,
+                self.failures,
+                f", and in {self.stored_failures} that the store has" * (total > self.failures),
                 describe(batch.inputs(row)),
                 "" if failure is None else f"\n{failure.reason}",
             )
 
     def _require_success(self, values: np.ndarray) -> None:
-        runs, failures = self.ledger.cells[[RUNS, FAILURES]]
-        self._succeeded = bool(runs > failures or not np.isnan(values).all())
+        self._succeeded = self.runs > self.failures or not np.isnan(values).all()
+        failures = self.failures + self.stored_failures
         if not self._succeeded and failures >= _HOPELESS and self._last_complaint:
             if self.runner is not None:
                 self.runner.start_over()

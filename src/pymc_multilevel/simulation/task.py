@@ -1,6 +1,5 @@
 """The work that is done for some runs, here or in a worker. It imports little, to start fast."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -10,14 +9,13 @@ import numpy as np
 
 from ..errors import SimulatorError
 from .batch import Batch
-from .calls import evaluate, first_outputs, one_at_a_time
+from .calls import evaluate, first_outputs
 from .outcome import Failure, Outcome
 from .parcel import Parcel
 from .processes import listen
 from .records import encode
 from .shelf import Shelf
-
-_local = threading.local()
+from .turns import as_worker, one_at_a_time
 
 
 @dataclass(frozen=True)
@@ -45,9 +43,10 @@ def make_runs(function: Callable[..., object], job: Job, batch: Batch) -> Iterat
         yield outcome.within(part)
 
 
+@as_worker()
 def perform(job: Job, batch: Batch) -> Outcome | None:
     """A worker's task: the leading runs of a batch. None asks for the whole parcel."""
-    parts, _local.working = [Outcome(saved=True)], True
+    parts = [Outcome(saved=True)]
     try:
         if (function := job.parcel.open()) is None:
             return None
@@ -64,14 +63,7 @@ def perform(job: Job, batch: Batch) -> Outcome | None:
                 break
     except (SimulatorError, OSError, ValueError, KeyboardInterrupt) as error:
         parts.append(Outcome(saved=True, error=error))
-    finally:
-        _local.working = False
     return Outcome.join(parts)
-
-
-def is_nested() -> bool:
-    """Whether another simulator is calling. Waiting for workers could then wait for itself."""
-    return getattr(_local, "working", False) or one_at_a_time._is_owned()  # type: ignore[attr-defined]
 
 
 def _call(function: Callable[..., object], job: Job, batch: Batch) -> Outcome:

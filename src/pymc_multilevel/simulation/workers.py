@@ -14,7 +14,7 @@ import psutil
 
 from .parcel import Parcel
 from .processes import TICK, kill_tree
-from .task import is_nested
+from .turns import is_nested
 
 
 class Workers:
