@@ -1,4 +1,4 @@
-"""The differences between PyMC 5 (ArviZ 0) and PyMC 6 (ArviZ 1)."""
+"""The differences between PyMC 5 (ArviZ 0) and PyMC 6 (ArviZ 1), and their private names."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
+from pymc.logprob.abstract import _logprob
 from pytensor.graph.replace import _vectorize_node
 
 PYMC_6 = int(pm.__version__.split(".")[0]) >= 6
@@ -17,6 +18,8 @@ Draws = Any
 
 #: Registers how an Op takes batched inputs. PyTensor has no public name for this.
 register_vectorization = _vectorize_node.register
+#: Registers the log-density of an Op, as PyMC's guide to new distributions does.
+register_logprob = _logprob.register
 
 
 def from_groups(groups: Mapping[str, xr.Dataset]) -> Draws:
