@@ -8,8 +8,8 @@ import pytest
 from scipy import special, stats
 
 import pymc_multilevel as pmm
+from pymc_multilevel.distributions.families import Family
 from pymc_multilevel.distributions.push_forward_inputs import UNCOMPILED
-from pymc_multilevel.distributions.transport import Family
 from pymc_multilevel.forward.graph import simulator_calls
 
 N, LN, U = pm.Normal.dist, pm.LogNormal.dist, pm.Uniform.dist

@@ -17,7 +17,7 @@ from ..forward.arguments import as_argument
 from ..forward.op import shape_of
 from ..simulation.batch import Ragged
 from ..simulation.signature import parse
-from .transport import Family
+from .families import Family
 
 #: For graphs that are evaluated a few times: compiling them would take longer.
 UNCOMPILED = Mode(linker="py", optimizer=None)

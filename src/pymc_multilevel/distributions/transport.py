@@ -1,3 +1,0 @@
-"""Moved to `families`."""
-
-from .families import Family as Family
