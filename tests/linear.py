@@ -48,6 +48,12 @@ def exact_draws(data, count=4000, sigma=0.5):
     return draws({"id": sums.index}, k_mu=mu, k_sigma=tau[picks], k=("id", k))
 
 
+def exactly(model, random_seed):
+    """A sampler for models whose posterior is normal, which needs no compiling."""
+    fit = pmm.fit_laplace(model, starts=1, random_seed=random_seed)
+    return fit.sample(2000, chains=2, random_seed=random_seed)
+
+
 def draws(coords, **values):
     """Arrays, or (dimension, array), as two chains of a posterior."""
     variables = {}

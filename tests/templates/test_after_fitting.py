@@ -21,12 +21,6 @@ POSTERIOR = IDATA["posterior"]
 SAMPLING = {"draws": 1200, "tune": 400, "chains": 1, "nuts_sampler": "pymc", **QUIET}
 
 
-def exactly(model, random_seed):
-    """A sampler for models whose posterior is normal, which needs no compiling."""
-    fit = pmm.fit_laplace(model, starts=1, random_seed=random_seed)
-    return fit.sample(2000, chains=2, random_seed=random_seed)
-
-
 def test_known_specimens_keep_their_draws_and_the_rows_their_order():
     study = linear.template()
     conditions = pd.DataFrame({"id": ["4", "1", "4"], "x": [9.0, 5.0, 0.5]}, index=[7, 3, 5])
@@ -165,10 +159,17 @@ def test_chained_updates_give_the_full_posterior():
 def test_data_from_another_population_are_reported():
     study = linear.template(pmm.Population(pm.Normal, mu=pm.Normal.dist(0, 5), sigma=0.4))
     idata = linear.draws({}, k_mu=np.random.default_rng(0).normal(2, 0.1, 4000))
-    study.update(idata, linear.table(SLOPES + 0.2), 1, sampler=exactly)
+    study.update(idata, linear.table(SLOPES + 0.2), 1, sampler=linear.exactly)
     with pytest.raises(pmm.FidelityError, match=r"outside what the old draws .* 'k_mu'") as raised:
-        study.update(idata, linear.table(SLOPES + 2), 1, sampler=exactly)
+        study.update(idata, linear.table(SLOPES + 2), 1, sampler=linear.exactly)
     assert raised.value.result["posterior"]["k_mu"].mean() > 2.4
+
+
+def test_chains_that_disagree_are_no_prior():
+    study = linear.template(pmm.Population(pm.Normal, mu=pm.Normal.dist(0, 5), sigma=0.4))
+    stuck = np.random.default_rng(0).normal(np.repeat([1, 2], 1000), 0.1)
+    with pytest.raises(ValueError, match="'k_mu' are worth only"):
+        study.update(linear.draws({}, k_mu=stuck), TABLE)
 
 
 def test_an_update_carries_batches_that_it_does_not_see():
@@ -177,7 +178,7 @@ def test_an_update_carries_batches_that_it_does_not_see():
     old = np.random.default_rng(0).multivariate_normal([1, 2], [[1, 0.8], [0.8, 1]], 20_000)
     idata = linear.draws({"batch": ["a", "b"]}, k_mu=("batch", old))
     table = linear.table([3.0, 5.0], sigma=0).assign(batch=np.repeat(["b", "c"], 3))
-    levels = study.update(idata, table, 1, sampler=exactly)["posterior"]["k_mu"]
+    levels = study.update(idata, table, 1, sampler=linear.exactly)["posterior"]["k_mu"]
     variance = 1 + 0.25 / 14
     gain = 1 / (1 + variance)
     for label, mean in {"a": 1 + 0.8 * gain, "b": 2 + gain, "c": 45 / (9 + variance)}.items():
@@ -188,7 +189,9 @@ def test_three_ways_side_by_side():
     sigma = np.where(TABLE["id"] == 0, 6.0, 0.5)
     population = pmm.Population(pm.Normal, mu=pm.Normal.dist(0, 5), sigma=0.4)
     study = linear.template(population, pmm.Noise("sigma"))
-    k = study.borrow_strength(TABLE.assign(sigma=sigma), 0, random_seed=1, sampler=exactly)["k"]
+    k = study.borrow_strength(TABLE.assign(sigma=sigma), 0, random_seed=1, sampler=linear.exactly)[
+        "k"
+    ]
     estimates = (TABLE["x"] * TABLE["y"]).groupby(TABLE["id"]).sum().to_numpy() / 14
     for approach, others in {
         "simple": estimates[:0],

@@ -1,5 +1,7 @@
 """Templates against the same models written by hand."""
 
+import io
+
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import pymc_multilevel as pmm
+from linear import density
 from pymc_multilevel.distributions.moments import FROM_MOMENTS
 from support import QUIET, assert_mean, deflection
 
@@ -49,14 +52,6 @@ def template(**changes):
     return pmm.Multilevel(bend, inputs | changes, {"deflection": noise}, "beam", "position")
 
 
-def logp(model, point=POINT):
-    """The log-density at values of the variables themselves."""
-    values = point | {x.name: model.rvs_to_values[x].eval() for x in model.observed_RVs}
-    given = {x: np.asarray(values[x.name], float) for x in model.basic_RVs}
-    terms = sum(pm.logp(x, given[x], warn_rvs=False).sum() for x in model.basic_RVs)
-    return float(terms.eval(given, mode="FAST_COMPILE", on_unused_input="ignore"))
-
-
 def expected_logp(table=TABLE):
     owners, sigma = np.searchsorted([1, 2, 10], table["beam"]), np.sqrt(np.log1p(0.04))
     mean = bend(
@@ -80,7 +75,7 @@ def test_all_kinds_of_input_on_ragged_data():
         assert model.coords["beam"] == (1, 2, 10)
         assert model.named_vars_to_dims["E"] == ("beam",)
     assert study.forward.runs == 0
-    assert logp(model) == pytest.approx(expected_logp())
+    assert density(model, **POINT) == pytest.approx(expected_logp())
 
 
 def with_rows(*rows):
@@ -93,6 +88,8 @@ def with_rows(*rows):
         TABLE.sample(frac=1, random_state=0),
         TABLE.assign(beam=["B1", "B1 ", " B1", "B2", "B10", "B10"]),
         TABLE.assign(beam=[1, "1", 1.0, "2", 10, " 10"]),
+        TABLE.assign(beam=["\u00e91", "e\u03011", "\u00e91", "\u00e92", "\u00e910", "\u00e910"]),
+        TABLE.assign(beam=pd.Categorical(["A", "A", "A", "a", "mean", "mean"])),
         TABLE.astype(str),
         TABLE.convert_dtypes(),
         TABLE.astype("category"),
@@ -104,11 +101,11 @@ def with_rows(*rows):
         TABLE.rename(columns={"beam": " beam", "span": "span "}),
         TABLE.set_index(["beam", "position"]),
         TABLE.set_index(["beam", "position"]).to_xarray().assign(span=("beam", [1, 1.5, 2])),
-        TABLE.set_index(["beam", "position"]).to_xarray(),
+        TABLE.set_index(["beam", "position"]).to_xarray().assign(weather=("day", [3, 1, 2])),
     ],
 )
 def test_an_untidy_table_gives_the_clean_result(table):
-    assert logp(template().build(table)) == pytest.approx(expected_logp())
+    assert density(template().build(table), **POINT) == pytest.approx(expected_logp())
 
 
 @pytest.mark.parametrize(
@@ -127,6 +124,10 @@ def test_an_untidy_table_gives_the_clean_result(table):
         (TABLE.assign(deflection=np.inf), "infinite"),
         (TABLE.assign(span=np.inf), "'span' is infinite in row 0"),
         (with_rows({**TABLE.sum(), "beam": "Total"}), "'Total', which looks like a summary"),
+        (with_rows({**TABLE.mean(), "beam": "Mean"}, {**TABLE.std(), "beam": "SD"}), "'Mean', "),
+        (TABLE.assign(beam=["B1", "b1", "B1", "B2", "B3", "B3"]), "'B1' and 'b1' of 'beam'"),
+        (TABLE.assign(beam=["B1", "B 1.", "B1", "B2", "B3", "B3"]), "look like one"),
+        (pd.read_csv(io.StringIO("sep=,\n" + TABLE.to_csv(index=False))), "skiprows="),
         (TABLE.assign(position=pd.Timestamp("2020-01-01")), "dates"),
         (TABLE[:0], "no value"),
         (pd.concat([TABLE, TABLE[["span"]]], axis=1), "two columns"),
@@ -157,17 +158,6 @@ def test_a_wrong_template_is_refused_with_the_cause(make, message):
         make()
 
 
-def test_unmeasured_rows_still_reach_the_simulator_in_order():
-    study = pmm.Multilevel(
-        lambda k, rain: k * np.cumsum(rain),
-        {"k": pm.Normal.dist(), "rain": "rain"},
-        {"level": pmm.Noise(sigma=1.0)},
-        along=["rain", "time"],
-    )
-    table = pd.DataFrame({"time": [0, 1, 2], "rain": [5, 1, 3], "level": [None, 6, 9]})
-    assert logp(study.build(table), {"k": 1.0}) == pytest.approx(stats.norm.logpdf([1, 0, 0]).sum())
-
-
 def test_replicates_and_a_function_of_the_table():
     study = pmm.Multilevel(
         lambda k, weight: k * weight,
@@ -177,7 +167,7 @@ def test_replicates_and_a_function_of_the_table():
     )
     expected = stats.norm(2 * TABLE["span"] ** 2, TABLE["position"]).logpdf(TABLE["deflection"])
     model = study.build(TABLE.astype(str)[::-1])
-    assert logp(model, {"k": 2.0}) == pytest.approx(expected.sum() + stats.norm.logpdf(2))
+    assert density(model, k=2.0) == pytest.approx(expected.sum() + stats.norm.logpdf(2))
     assert study.forward.runs == 3
 
 

@@ -7,8 +7,11 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from ..numerics.memory import require_memory
 from ..numerics.polynomials import Basis, legendre
 from .priors import check_positive, is_prior, register
+
+_MOST_TERMS = 2000
 
 
 class Discrepancy:
@@ -153,15 +156,14 @@ class GaussianProcess(Discrepancy):
                 f"{longest * half:.3g}. Give `length` a prior that stays away from 0, such as a "
                 "LogNormal, or set `terms`."
             )
+        what = f"The basis of {name!r}, {terms} terms at {len(x):,} points,"
+        require_memory(4 * terms * len(x), what, "Set fewer `terms`, or thin the measurements.")
         kernel = self.kernel(1, ls=parameters["length"] / half)
         # HSGP centres its points, so the domain's ends go along to hold the centre still.
         points = np.r_[-1.0, 1.0, x][:, None]
         basis, weights = pm.gp.HSGP(m=[terms], L=[margin], cov_func=kernel).prior_linearized(points)
         coefficients = parameters["amplitude"] * weights * pm.Normal(name, size=terms)
         return pt.dot(basis.eval(mode="FAST_COMPILE")[2:], coefficients)
-
-
-_MOST_TERMS = 2000
 
 
 def _count(name: str, value: Any, least: int, most: int) -> int:

@@ -61,23 +61,6 @@ FROM_MOMENTS: dict[Any, Callable[[Any, Any], dict[str, Any]]] = {
 }
 
 
-#: The finite ends of the families that have some.
-SUPPORTS: dict[Any, dict[str, float]] = {
-    pm.Beta: {"lower": 0.0, "upper": 1.0},
-    **{
-        family: {"lower": 0.0}
-        for family in (
-            pm.LogNormal,
-            pm.Gamma,
-            pm.InverseGamma,
-            pm.Weibull,
-            pm.Exponential,
-            pm.HalfNormal,
-        )
-    },
-}
-
-
 def check_moments(family: Any, mean: Any, sd: Any, where: Callable[[int | None], str]) -> None:
     """Refuse a mean and sd that no member of the family has. Give NaN for an unknown one.
 

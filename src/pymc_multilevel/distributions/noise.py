@@ -10,7 +10,8 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor import TensorVariable
 
 from ..simulation.signature import suggest
-from .dependence import Blocks, Independent, Markov, Points, check_covariance, covariance_blocks
+from .covariance import Blocks, check_covariance, covariance_blocks
+from .dependence import Independent, Markov, Points
 from .discrepancy import Discrepancy
 from .error_law import ErrorLaw
 from .priors import check_positive, is_prior, register

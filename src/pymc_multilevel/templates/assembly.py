@@ -7,17 +7,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
-import pytensor.tensor as pt
 import xarray as xr
 
 from ..distributions.centering import Plan
+from ..distributions.covariance import is_exchangeable
 from ..distributions.error_law import ErrorLaw
 from ..distributions.noise import Noise
 from ..errors import SimulatorError
-from ..forward.model import ForwardModel
-from ..simulation.signature import suggest
-from . import noise_free
+from . import calling, noise_free
 from .pilot import choose_centering
 from .population import Correlated, Population
 from .table import Table, Units
@@ -83,8 +82,8 @@ class Assembly:
                 rows = np.flatnonzero(~np.isnan(data))
                 points = table.points().take(rows)
                 mean = mean if len(rows) == len(data) else mean[rows]
-                law = self._law(name, noise, rows)
-                mean = noise.corrected(name, mean, points, self._domain(name, noise))
+                law = self.law(name, noise, rows)
+                mean = noise.corrected(name, mean, points, self.domain(name, noise))
                 if len(rows):
                     data = noise.checked(name, data[rows], points)
                     model.add_coord(f"{name}_row", table.row_labels[rows])
@@ -105,28 +104,16 @@ class Assembly:
             for name, mean in self.simulate(self.inputs).items():
                 own = self.template.observed[name]
                 if own is not None and discrepancy:
-                    mean = own.corrected(name, mean, self.table.points(), self._domain(name, own))
+                    mean = own.corrected(name, mean, self.table.points(), self.domain(name, own))
                 self.outputs[name] = Output(rows, mean)
                 if own is not None and noise:
-                    self.outputs[name] = replace(self.outputs[name], law=self._law(name, own, rows))
+                    self.outputs[name] = replace(self.outputs[name], law=self.law(name, own, rows))
         return self
 
     def simulate(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The simulator's outputs, each with one element for each row of the table."""
-        forward, table, names = self._shaped(), self.table, list(self.template.observed)
-        inputs = dict(inputs)
-        if table.along and not isinstance(forward, ForwardModel) and not forward.output_shape:
-            # A surrogate has scalar inputs, so it is evaluated row by row.
-            inputs = {name: self._per_row(name, value) for name, value in inputs.items()}
-        outputs = forward(**inputs)
-        if not isinstance(outputs, dict):
-            outputs = dict.fromkeys(names, outputs)
-        if missing := [name for name in names if name not in outputs]:
-            raise ValueError(
-                f"The simulator has no output {missing[0]!r}. "
-                + suggest(missing[0], outputs, "outputs")
-            )
-        return {name: _by_row(name, pt.as_tensor(outputs[name]), table) for name in names}
+        names = list(self.template.observed)
+        return calling.at_rows(self._shaped(), inputs, self._cores(), names, self.table)
 
     def core_dims(self, name: str) -> list[str]:
         """The dimensions that an input has within one experiment."""
@@ -150,7 +137,8 @@ class Assembly:
             else:
                 self.inputs[key] = unknowns.resolve(key, value, self.table.experiments, True)
 
-    def _law(self, name: str, noise: Noise, rows: np.ndarray) -> ErrorLaw:
+    def law(self, name: str, noise: Noise, rows: np.ndarray) -> ErrorLaw:
+        """Add the unknowns of an output's noise; return its distribution at some rows."""
         table, parameters = self.table, {}
         for key, given in noise.parameters.items():
             value = self.unknowns.resolve(f"{name}_{key}", given, table.each_row(rows))
@@ -160,15 +148,26 @@ class Assembly:
                     "measurement as a column, and an unknown per group as a Population with `by`."
                 )
             parameters[key] = value
-        points, covariance = table.points(), noise.covariance if len(rows) else None
-        if callable(covariance):
-            covariance = [
-                np.asarray(table.apply(covariance, table.each_row(own), {}))
-                for own in points.groups()
-            ]
-        return noise.law(name, parameters, points, rows, covariance)
+        covariance = self._covariance(name, noise.covariance) if len(rows) else None
+        return noise.law(name, parameters, table.points(), rows, covariance)
 
-    def _domain(self, name: str, noise: Noise) -> Any:
+    def _covariance(self, name: str, given: Any) -> Any:
+        table = self.table
+        if callable(given):
+
+            def each(frame: pd.DataFrame) -> list[np.ndarray]:
+                parts = (frame.iloc[own] for own in table.points().groups())
+                return [np.asarray(given(part.reset_index(drop=True))) for part in parts]
+
+            return table.apply(each, table.each_row(np.arange(len(table.owners))), {})
+        if given is not None and table.has_replicates and not is_exchangeable(given):
+            raise ValueError(
+                f"Nothing says which row of the covariance of {name!r} belongs to which "
+                f"measurement of a {table.dim}. Name a column that tells them apart in `along`."
+            )
+        return given
+
+    def domain(self, name: str, noise: Noise) -> Any:
         """The range of every row, measured or not, unless an earlier fit has settled it."""
         if noise.discrepancy is None or noise.discrepancy.domain is not None:
             return None
@@ -177,25 +176,12 @@ class Assembly:
         along = self.table.points().coordinates(f"The discrepancy of {name!r}")
         return along.min(), along.max()
 
-    def _per_row(self, name: str, value: Any) -> Any:
-        if self.core_dims(name) == ["along"]:
-            return np.concatenate(value) if isinstance(value, list) else value.ravel()
-        return value[self.table.owners] if value.ndim else value
+    def _cores(self) -> calling.Cores:
+        return {name: self.core_dims(name) for name in self.template.each_input}
 
     def _shaped(self) -> Any:
-        """The simulator with output names, and with a signature unless it has its own."""
-        forward, table = self.template.forward, self.table
-        if not isinstance(forward, ForwardModel):
-            return forward
-        outputs = forward.outputs or tuple(self.template.observed)
-        if forward.signature is not None:
-            return forward.with_signature(forward.signature, outputs)
-        dims = dict.fromkeys(forward.names, "")
-        dims |= {name: ",".join(self.core_dims(name)) for name in self.template.each_input}
-        output = "along" if "along" in dims.values() else str(table.lengths[0]) * bool(table.along)
-        sides = dims.values(), [output] * len(outputs)
-        signature = "->".join(",".join(f"({part})" for part in side) for side in sides)
-        return forward.with_signature(signature, outputs)
+        template = self.template
+        return calling.shaped(template.forward, self._cores(), list(template.observed), self.table)
 
     def _plan(self, name: str) -> Plan:
         # PyMC applies a transform as soon as it is given one, but only to learn a type.
@@ -210,19 +196,3 @@ class Assembly:
         except Exception as error:  # the model is valid without the fit, if perhaps slower
             _log.warning("The populations stay centred, as the fit that decides failed: %r", error)
             return {}
-
-
-def _by_row(name: str, output: Any, table: Table) -> Any:
-    """Spread an output over the rows: it is per row, per experiment, or the same for all."""
-    count, rows, shape = len(table.labels), len(table.owners), output.type.shape
-    width = table.lengths[0] if np.ptp(table.lengths) == 0 else -1
-    if table.along and shape == (width,):
-        return output if count == 1 else pt.tile(output, count)
-    if table.along and shape in ((count, width), (rows,)):
-        return output.reshape((rows,))
-    if shape in ((), (count,)):
-        return pt.broadcast_to(output, (count,))[table.owners]
-    raise ValueError(
-        f"The output {name!r} has shape {shape}, but the table has {rows} rows in {count} "
-        "experiments. The simulator must give one value for each row, or for each experiment."
-    )

@@ -4,17 +4,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from pymc.logprob.abstract import MeasurableOp
+from pytensor.graph.basic import Constant
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
 
 from .._compat import Draws, group
 from ..inference.batched import Batched
+from ..numerics.memory import require_memory
+from . import labels
 
 #: Arrays of shape (draws, *shape) by variable; NaN marks an element that is still to be drawn.
 Values = dict[TensorVariable, np.ndarray]
@@ -32,11 +34,25 @@ def thinned(posterior: xr.Dataset, count: int | None) -> xr.Dataset:
     """At most about ``count`` draws, spread evenly over each chain."""
     if count is None:
         return posterior
-    if count < 1:
-        raise ValueError(f"`draws` is {count}. Give a positive number.")
+    if not isinstance(count, int | np.integer) or count < 1:
+        raise ValueError(f"`draws` is {count!r}. Give a positive whole number.")
     length = posterior.sizes["draw"]
     each = min(length, -(-count // posterior.sizes["chain"]))
     return posterior.isel(draw=np.linspace(0, length - 1, each).round().astype(int))
+
+
+def count_of(posterior: xr.Dataset) -> int:
+    return posterior.sizes["chain"] * posterior.sizes["draw"]
+
+
+def require_room(posterior: xr.Dataset, rows: int, arrays: int, what: str) -> None:
+    """Refuse a job that needs more arrays of shape (draws, rows) than memory holds."""
+    count = count_of(posterior)
+    require_memory(
+        float(count) * rows * arrays,
+        f"{what} at {rows:,} rows for {count:,} draws",
+        "Use fewer with `draws=`, or fewer rows at a time.",
+    )
 
 
 def parents(graphs: Iterable[Any], model: pm.Model) -> list[TensorVariable]:
@@ -52,21 +68,12 @@ def size_of(variable: TensorVariable) -> tuple[int, ...]:
     return variable.type.shape
 
 
-def positions(labels: Any, among: Any) -> np.ndarray:
-    """Where labels are among others, or -1. A number and its text are the same label."""
-    ours, theirs = (pd.Index([str(x) for x in np.asarray(s).tolist()]) for s in (labels, among))
-    return theirs.get_indexer(ours)
-
-
 def carry(
     posterior: xr.Dataset, model: pm.Model, variable: TensorVariable, unseen: str | None = None
 ) -> np.ndarray:
     """A variable's draws, matched by label. New labels, and all along ``unseen``, get NaN."""
     name, shape = variable.name, size_of(variable)
-    dims, count = (
-        model.named_vars_to_dims.get(name, ()),
-        posterior.sizes["chain"] * posterior.sizes["draw"],
-    )
+    dims, count = model.named_vars_to_dims.get(name, ()), count_of(posterior)
     if unseen is not None and unseen in dims:
         return np.full((count, *shape), np.nan)
     if name not in posterior:
@@ -74,12 +81,15 @@ def carry(
             f"The posterior lacks {name!r}. Pass draws of this template's model, with all its "
             "variables."
         )
-    draws = posterior[name].to_numpy().astype(float)
+    draws = posterior[name].to_numpy().astype(float, copy=False)
     draws = draws.reshape(count, *draws.shape[2:])
     for axis, dim in enumerate(dims, start=1):
         if dim in posterior[name].dims and model.coords[dim] is not None:
-            padded = np.insert(draws, draws.shape[axis], np.nan, axis)
-            draws = padded.take(positions(model.coords[dim], posterior[dim]), axis)
+            places = labels.positions(model.coords[dim], posterior[dim])
+            draws = draws.take(places, axis)
+            if places.min() < 0:
+                labels.refuse_respelled(dim, model.coords[dim], posterior[dim])
+                draws.swapaxes(0, axis)[places < 0] = np.nan
     if draws.shape[1:] != shape:
         raise ValueError(
             f"{name!r} has shape {draws.shape[1:]} in the posterior, but {shape} for this table. "
@@ -106,7 +116,7 @@ def evaluator(graphs: Sequence[Any], like: Values) -> Callable[[Values], list[np
     )
 
     def evaluate(values: Values) -> list[np.ndarray]:
-        count = len(next(iter(values.values()))) if values else 1
+        count = length_of(values)
         return batched(
             np.hstack([np.empty((count, 0)), *[values[x].reshape(count, -1) for x in used]])
         )
@@ -116,7 +126,19 @@ def evaluator(graphs: Sequence[Any], like: Values) -> Callable[[Values], list[np
 
 def evaluate(graphs: Sequence[Any], values: Values) -> list[np.ndarray]:
     """Each graph's values, of shape (draws, *shape)."""
+    graphs = [pt.as_tensor(x) for x in graphs]
+    if all(x in values or isinstance(x, Constant) for x in graphs):  # nothing needs compiling
+        count = length_of(values)
+        return [
+            values[x] if x in values else np.broadcast_to(x.data, (count, *x.data.shape))
+            for x in graphs
+        ]
     return evaluator(graphs, values)(values)
+
+
+def length_of(values: Values) -> int:
+    """The number of draws; without a variable, one stands for all."""
+    return len(next(iter(values.values()))) if values else 1
 
 
 def complete(

@@ -9,7 +9,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.replace import graph_replace
-from scipy import special, stats
+from scipy import stats
 
 from .._compat import from_groups, group
 from ..distributions.centering import Recentered
@@ -66,19 +66,22 @@ def of_experiments(
     center, root = _laplace(joint)
     proposal = stats.multivariate_t(np.zeros(d), df=_NU)
     log_volume = np.linalg.slogdet(root)[1]
-    pairs: list[np.ndarray] = []
-    error = np.full(len(table.labels), np.inf)
-    while error.max() > tolerance and 2 * len(pairs) < _MOST:
-        for _ in range(_ROUND // 2):
-            z = proposal.rvs(center[..., 0].size, rng).reshape(center.shape)
-            step = (root @ z[..., None])[..., 0]
-            both = np.logaddexp(joint.density(center + step), joint.density(center - step))
-            log_q = proposal.logpdf(z.reshape(-1, d)).reshape(both.shape) - log_volume
-            pairs.append(both - np.log(2) - log_q)
-        estimate = special.logsumexp(pairs, axis=0) - np.log(len(pairs))
-        with np.errstate(invalid="ignore"):
-            variance = np.exp(np.array(pairs) - estimate).var(axis=0, ddof=1) / len(pairs)
-        error = np.sqrt(np.nan_to_num(variance, nan=np.inf).mean(axis=0))
+    # The logs of the sums of the weights, and of their squares.
+    total, squares = np.full((2, *center.shape[:-1]), -np.inf)
+    for pairs in range(1, _MOST // 2 + 1):
+        z = proposal.rvs(total.size, rng).reshape(center.shape)
+        step = (root @ z[..., None])[..., 0]
+        both = np.logaddexp(joint.density(center + step), joint.density(center - step))
+        log_q = proposal.logpdf(z.reshape(-1, d)).reshape(both.shape) - log_volume
+        weight = both - np.log(2) - log_q
+        total, squares = np.logaddexp(total, weight), np.logaddexp(squares, 2 * weight)
+        if pairs % (_ROUND // 2) == 0:
+            with np.errstate(invalid="ignore"):
+                variance = (pairs * np.exp(squares - 2 * total) - 1).clip(0) / (pairs - 1)
+            error = np.sqrt(np.nan_to_num(variance, nan=np.inf).mean(axis=0))
+            if error.max() <= tolerance:
+                break
+    estimate = total - np.log(pairs)
     return _labelled(estimate, posterior, table.dim, coords).assign_attrs(error=float(error.max()))
 
 
@@ -94,9 +97,7 @@ class _Joint:
         _check(model, own)
         self._values = {x: _all_known(posterior, model, x) for x in model.free_RVs}
         self._point = pt.tensor(shape=(len(table.labels), len(own)), dtype="float64")
-        self.start = np.empty(
-            (posterior.sizes["chain"] * posterior.sizes["draw"], *self._point.type.shape)
-        )
+        self.start = np.empty((draws.count_of(posterior), *self._point.type.shape))
         stand_ins: dict[Any, Any] = {}
         prior = pt.zeros(len(table.labels))
         for j, variable in enumerate(own):

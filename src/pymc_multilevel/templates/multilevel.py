@@ -12,11 +12,13 @@ from .._compat import Draws, from_groups
 from ..distributions.noise import Noise
 from ..errors import FidelityError
 from ..forward.model import as_forward
-from . import likelihood, population, prediction, values
+from . import borrowing, likelihood, ordering, population, prediction, values
 from .assembly import Assembly
-from .draws import positions, posterior_of, thinned
-from .population import Correlated, Population
-from .table import Table, as_frame
+from .draws import posterior_of, require_room, thinned
+from .labels import positions
+from .population import Correlated
+from .source import as_frame
+from .table import Table
 from .transfer import Transfer
 from .updating import Update
 
@@ -81,10 +83,12 @@ class Multilevel:
         self.forward.parameters.check(list(self.each_input))
         _check_observed(self.observed)
         self.is_noise_free = None in self.observed.values()
+        self.condition_columns = [experiment, *self.along, *values.column_names(self.inputs)]
         self._tables: list[Table] = []
+        self._takes_any_order = False
 
     def build(self, table: Any) -> pm.Model:
-        """Build the model for some measurements. Only noise-free data cost runs at this point.
+        """Build the model for some measurements.
 
         Parameters
         ----------
@@ -95,7 +99,8 @@ class Multilevel:
         -------
         pymc.Model
         """
-        model = Assembly(self, self._remember(table)).observe().model
+        measured = self._remember(self.read(table, list(self.observed)))
+        model = Assembly(self, measured).observe().model
         if not model.free_RVs:
             raise ValueError("Every input is known. Give one a prior or a Population.")
         return model
@@ -160,7 +165,7 @@ class Multilevel:
             Rows are in the table's order, with its index, labels and ``along`` columns as
             coordinates. A failed run gives NaN.
         """
-        frame = as_frame(conditions, self._columns())
+        frame = as_frame(conditions, self.condition_columns)
         unlabelled = self.experiment is not None and self.experiment not in frame
         if unlabelled and (new or self.experiment not in posterior_of(idata).dims):
             frame = frame.assign(**{str(self.experiment): 0 if self.along else range(len(frame))})
@@ -202,8 +207,9 @@ class Multilevel:
         FidelityError
             If the new posterior lies where there are too few old draws to know the old one.
         """
-        update = Update(self, idata, self.read(table, list(self.observed)))
-        self._remember(table)
+        new = self.read(table, list(self.observed))
+        update = Update(self, idata, new)
+        self._remember(new)
         return update.sample(sampler, options | {"random_seed": random_seed})
 
     def borrow_strength(
@@ -232,43 +238,8 @@ class Multilevel:
         Dataset
             The specimen's inputs, with dimensions (chain, draw, approach), for ``az.summary``.
         """
-        whole = self.read(table, list(self.observed))
-        own = [
-            name
-            for name, x in self.each_input.items()
-            if isinstance(x, Population) and x.by in (None, whole.dim)
-        ]
-        if self.experiment is None or self.is_noise_free or not own or len(whole.labels) < 2:
-            raise ValueError(
-                "Borrowing strength needs an `experiment` column with two or more labels, a "
-                "Population, and data with a Noise."
-            )
-        if (number := positions([specimen], whole.labels)[0]) < 0:
-            raise ValueError(
-                f"The table has no measurement of {whole.dim} {specimen!r}. Check the label."
-            )
-        alone, others = (
-            whole.source.iloc[whole.positions[(whole.owners == number) == flag]]
-            for flag in (True, False)
-        )
-        seeds = iter(np.random.default_rng(random_seed).integers(2**31, size=4).tolist())
-
-        def fit(part: Any) -> Draws:
-            return sampler(model=self.build(part), random_seed=next(seeds), **options)
-
-        results = {
-            "simple": fit(alone),
-            "staged": self.update(fit(others), alone, next(seeds), sampler=sampler, **options),
-            "multilevel": fit(table),
-        }
-        label = {whole.dim: whole.labels[number]}
-        parts = [
-            xr.Dataset({name: x["posterior"][name].sel(label, drop=True) for name in own})
-            for x in results.values()
-        ]
-        return xr.concat(parts, pd.Index(list(results), name="approach", dtype=object)).transpose(
-            "chain", "draw", ...
-        )
+        whole, rng = self.read(table, list(self.observed)), np.random.default_rng(random_seed)
+        return borrowing.borrow_strength(self, whole, specimen, sampler, options, rng)
 
     def log_likelihood(
         self,
@@ -309,9 +280,12 @@ class Multilevel:
         """
         if by not in ("measurement", "experiment", self.experiment):
             raise ValueError(f"`by` is {by!r}. Give 'measurement' or 'experiment'.")
-        transfer = Transfer(self, idata, self._remember(table), known=False)
+        fitted = self._remember(self.read(table, list(self.observed)))
+        transfer = Transfer(self, idata, fitted, known=False)
         assembly = Assembly(self, transfer.table, domains=transfer.domain).observe()
         posterior = thinned(transfer.posterior, draws)
+        arrays = 4 if by == "measurement" else 8 + len(self.each_input)
+        require_room(posterior, len(fitted.owners), arrays * len(self.observed), "The likelihood")
         if self.is_noise_free:
             array = likelihood.of_noise_free(assembly, posterior)
         elif by == "measurement":
@@ -332,11 +306,15 @@ class Multilevel:
 
     def read(self, source: Any, outputs: Sequence[str] = (), lenient: bool = False) -> Table:
         """Sort a table into experiments. With ``lenient``, a column is missed only when used."""
-        frame = as_frame(source, [*self._columns(), *outputs])
+        frame = as_frame(source, self.condition_columns, outputs)
         conditions = [
             name for name in values.column_names(self.inputs) if name in frame or not lenient
         ]
-        return Table(frame, self.experiment, self.along, outputs, conditions)
+        table = Table(frame, self.experiment, self.along, outputs, conditions)
+        if table.rival_order is not None and not self._takes_any_order:
+            ordering.refuse_if_order_matters(self, table, table.rival_order)
+            self._takes_any_order = True
+        return table
 
     def table_with(self, labels: Any) -> Table | None:
         """The latest table built that has just these experiments; for None, the latest of all."""
@@ -347,12 +325,9 @@ class Multilevel:
                 return table
         return None
 
-    def _remember(self, source: Any) -> Table:
-        self._tables = [*self._tables[1 - _REMEMBERED :], self.read(source, list(self.observed))]
-        return self._tables[-1]
-
-    def _columns(self) -> list[Any]:
-        return [self.experiment, *self.along, *values.column_names(self.inputs)]
+    def _remember(self, table: Table) -> Table:
+        self._tables = [*self._tables[1 - _REMEMBERED :], table]
+        return table
 
 
 def _each_input(inputs: Mapping[Any, Any]) -> dict[str, Any]:

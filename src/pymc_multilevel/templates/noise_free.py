@@ -10,8 +10,7 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from ..distributions.push_forward import PushForward
-from ..forward.model import ForwardModel
-from ..simulation.signature import parse
+from .calling import is_vector
 from .table import Table
 
 
@@ -70,12 +69,12 @@ class _Columns:
 
     def __call__(self, /, **inputs: Any) -> TensorVariable:
         result = self.forward(**inputs)
-        if isinstance(self.forward, ForwardModel):
-            keys = self.forward.outputs or ()
-            cores = dict(zip(keys, parse(self.signature)[1], strict=True)) if self.signature else {}
-            parts = [result[n] if cores.get(n) else result[n][..., None] for n in self.outputs]
-        else:
-            parts = [result if self.forward.output_shape else result[..., None]]
+        named = result if isinstance(result, dict) else {self.outputs[0]: result}
+        parts = [
+            named[name] if is_vector(self.forward, name) else named[name][..., None]
+            for name in self.outputs
+            if name in named
+        ]
         flat = pt.concatenate(parts, axis=-1)
         return (
             pt.stack([flat[..., i] for i in self.columns], -1)

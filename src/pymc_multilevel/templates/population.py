@@ -8,11 +8,15 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from ..distributions.dependence import check_covariance
-from ..distributions.moments import FROM_MOMENTS, SUPPORTS
+from ..distributions.covariance import check_covariance
+from ..distributions.moments import FROM_MOMENTS
 from ..distributions.priors import is_prior
 from ..simulation.signature import suggest
 from . import values
+
+_POSITIVE = pm.LogNormal, pm.Gamma, pm.InverseGamma, pm.Weibull, pm.Exponential, pm.HalfNormal
+#: The finite ends of the families that have some.
+_SUPPORTS = {pm.Beta: {"lower": 0.0, "upper": 1.0}} | {x: {"lower": 0.0} for x in _POSITIVE}
 
 
 class Population:
@@ -103,7 +107,7 @@ class Population:
         if not limits:
             return self.family.dist(**given, size=size)
         # PyMC's transform goes by the limits alone, so they must keep within the support.
-        for key, end in SUPPORTS.get(self.family, {}).items():
+        for key, end in _SUPPORTS.get(self.family, {}).items():
             inward = pt.maximum if key == "lower" else pt.minimum
             limits[key] = inward(limits[key], end) if key in limits else end
         return pm.Truncated.dist(self.family.dist(**given), **limits, size=size)

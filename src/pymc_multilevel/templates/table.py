@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from ..distributions.dependence import Points
-from ..simulation.signature import suggest
-from . import columns
+from . import columns, labels
+from .source import column
 
 
 class VaryingColumn(ValueError):
@@ -30,7 +30,7 @@ class Units:
     def __len__(self) -> int:
         return len(self.labels)
 
-    @property
+    @cached_property
     def firsts(self) -> np.ndarray:
         """Where in ``rows`` each unit first appears."""
         return np.unique(self.owners, return_index=True)[1]
@@ -47,10 +47,10 @@ class Table:
 
     Parameters
     ----------
-    source : DataFrame or Dataset
+    source : DataFrame
     experiment : str or None
         The column of labels. Without it, the table is one experiment if there is an ``along``
-        column, and else each row is one.
+        column, and else each row is one, labelled by the table's index.
     along : sequence of str
     outputs : sequence of str
         The measured columns; empty for a table of conditions.
@@ -60,7 +60,7 @@ class Table:
 
     def __init__(
         self,
-        source: Any,
+        source: pd.DataFrame,
         experiment: str | None,
         along: Sequence[str],
         outputs: Sequence[str] = (),
@@ -68,30 +68,42 @@ class Table:
     ) -> None:
         self.dim, self.along = experiment or "experiment", tuple(along)
         self._experiment, self.outputs = experiment, tuple(outputs)
-        needed = [name for name in (experiment, *along, *outputs, *conditions) if name is not None]
-        self.source = self._frame = as_frame(source, needed)
-        for name in needed:
-            self._column(name)
-        if experiment is not None:
-            columns.refuse_summary(self._frame[experiment])
-            labels = columns.labels(self._frame[experiment])
-        else:
-            labels = pd.Categorical(
-                np.zeros(len(self._frame), int) if along else range(len(self._frame))
-            )
-        used, keep = self._rows_in_use(labels, outputs, conditions)
-        labels = labels[keep].remove_unused_categories()
-        self._frame = self._frame[keep]
-        order = self._order(labels.codes, outputs)
-        self._frame = self._frame.iloc[order]
+        self.source = self._frame = source
+        self._parsed: dict[str, pd.Series] = {}
+        for name in (experiment, *along, *outputs, *conditions):
+            if name is not None:
+                self._column(name)
+        groups = self._groups()
+        used, keep = self._rows_in_use(groups, conditions)
+        groups = groups[keep].remove_unused_categories()
+        self._frame = source[keep]
+        keys = [self.by_row(name) for name in along]
+        #: A later ``along`` column that the table is kept in order of, rather than of the first.
+        self.rival_order = _rival(groups.codes, dict(zip(along, keys, strict=True)))
+        order = np.lexsort([groups.codes, *keys, *map(self.measurements, outputs)][::-1])
+        self._frame, self._parsed = self._frame.iloc[order], {}
         #: For each row, its position in ``source`` and the number of its experiment.
         self.positions = np.flatnonzero(keep)[order]
-        self.owners = labels.codes[order].astype(np.int64)
-        self.labels = labels.categories if experiment else pd.RangeIndex(len(labels.categories))
+        self.owners = groups.codes[order].astype(np.int64)
+        self.labels = groups.categories if experiment or along else pd.Index(self.row_labels)
         self.lengths = np.bincount(self.owners)
         self.starts = np.cumsum(self.lengths) - self.lengths
         rows = np.flatnonzero(used[self.positions])
         self.experiments = Units(self.dim, self.labels, rows, self.owners[rows])
+
+    @cached_property
+    def slots(self) -> np.ndarray:
+        """Each row's place in a vector of fixed length, such as one value for each gauge."""
+        if np.ptp(self.lengths) == 0 or not self.along:
+            return np.arange(len(self.owners)) - self.starts[self.owners]
+        keys = pd.DataFrame({name: self.by_row(name) for name in self.along})
+        return keys.groupby(list(self.along)).ngroup().to_numpy()
+
+    @property
+    def has_replicates(self) -> bool:
+        """Whether an experiment has rows that ``along`` does not tell apart."""
+        keys = [self.owners, *map(self.by_row, self.along)]
+        return bool(np.all([key[1:] == key[:-1] for key in keys], axis=0).any())
 
     @property
     def row_labels(self) -> np.ndarray:
@@ -104,17 +116,36 @@ class Table:
         """A measured column, with NaN where it is missing."""
         return columns.finite(columns.numbers(self._column(name)).astype(float)).to_numpy()
 
+    def refuse_copies(self, name: str) -> None:
+        """Refuse one measurement per experiment that is written in each of its rows."""
+        values = pd.Series(self.measurements(name))
+        counts = values.groupby(self.owners).agg(["count", "nunique"])
+        if counts["nunique"].max() == 1 < values.nunique() and (counts["count"] > 1).sum() > 1:
+            raise ValueError(
+                f"The column {name!r} repeats one value in the rows of each {self.dim}, so it "
+                "would count several times. Keep it in one row of each, and leave the others empty."
+            )
+
+    def subset(self, rows: np.ndarray) -> pd.DataFrame:
+        """Some rows, chosen by flags, as they stand in the source."""
+        return self.source.iloc[np.sort(self.positions[rows])]
+
     def by_row(self, name: str, rows: Any = slice(None)) -> np.ndarray:
         """A column of conditions, with one value for each of the chosen rows."""
         if name == self._experiment:
             return np.asarray(self.labels.tolist())[self.owners[rows]]
-        column = columns.numbers_or_text(self._column(name)).iloc[rows]
-        if column.isna().any():
+        if name not in self._parsed:
+            self._parsed[name] = columns.numbers_or_text(self._column(name))
+        cells = self._parsed[name].iloc[rows]
+        if cells.isna().any():
             raise ValueError(
-                f"The condition {name!r} is missing in row {columns.first_row(column.isna())}. "
+                f"The condition {name!r} is missing in row {columns.first_row(cells.isna())}. "
                 "Fill it in, or drop the row."
             )
-        return np.asarray(columns.finite(column).tolist())
+        if cells.dtype.kind not in "fiub":
+            return cells.to_numpy(str)
+        wide = {"f": np.float64, "b": bool}.get(cells.dtype.kind, np.int64)
+        return columns.finite(cells).to_numpy(wide, copy=True)
 
     def each_row(self, rows: np.ndarray) -> Units:
         return Units(None, self._frame.index[rows], rows, np.arange(len(rows)))
@@ -124,13 +155,13 @@ class Table:
         if name in (None, self._experiment):
             return self.experiments
         rows = self.experiments.rows
-        column = self._column(str(name)).iloc[rows]
-        labels = columns.labels(column)
-        if (blank := pd.Series(labels.codes < 0, column.index)).any():
+        cells = self._column(str(name)).iloc[rows]
+        groups = labels.read(cells)
+        if (blank := pd.Series(groups.codes < 0, cells.index)).any():
             raise ValueError(
                 f"The column {name!r} has no label in row {columns.first_row(blank)}. Fill it in."
             )
-        return Units(name, labels.categories, rows, labels.codes.astype(np.int64))
+        return Units(name, groups.categories, rows, groups.codes.astype(np.int64))
 
     def membership(self, units: Units, batches: Units) -> np.ndarray:
         """The batch that each unit is in."""
@@ -149,13 +180,10 @@ class Table:
         """A column of conditions, with one value for each unit."""
         first = self._one_each(name, self.by_row(name, units.rows), units)
         # Blank rows or text may have made floats of a count that the simulator loops over.
-        untidy = len(self._frame) < len(self.source) or self._column(name).dtype.kind != "f"
-        if (
-            untidy
-            and first.dtype.kind == "f"
-            and np.all((first == first.round()) & (abs(first) < 1e4))
-        ):
-            return first.astype(np.int64)
+        given = self.source[name]
+        if first.dtype.kind == "f" and (given.dtype.kind != "f" or given.hasnans):
+            whole = (first == first.round()) & (abs(first) < 1e4)
+            return first.astype(np.int64) if whole.all() else first
         return first
 
     def vectors(self, values: Any) -> Any:
@@ -194,53 +222,51 @@ class Table:
         if name == self._experiment:  # ordered, so that groupby keeps the model's order
             codes = self.membership(units, self.experiments)
             return pd.Categorical.from_codes(codes, self.labels, ordered=True)
-        column = self._column(name).iloc[units.rows]
-        if not columns.is_other_than_numbers(column):
+        given = self._column(name).iloc[units.rows]
+        if not columns.is_other_than_numbers(given):
             return self.per(name, units)
-        self._one_each(name, columns.text(column).to_numpy(object), units)
-        if (blank := columns.text(column) == "").any():
+        text = columns.text(given)
+        self._one_each(name, text.to_numpy(object), units)
+        if (blank := text == "").any():
             raise ValueError(
                 f"The column {name!r} is empty in row {columns.first_row(blank)}. Fill it in."
             )
-        cells = column.iloc[units.firsts].reset_index(drop=True)
-        return (
-            cells
-            if column.dtype.kind in "mM" or column.dtype == "category"
-            else columns.text(cells)
-        )
+        cells = given if given.dtype.kind in "mM" or given.dtype == "category" else text
+        return cells.iloc[units.firsts].reset_index(drop=True)
 
     def _one_each(self, name: str, values: np.ndarray, units: Units) -> np.ndarray:
         first = values[units.firsts]
         if (differs := values != first[units.owners]).any():
             i = differs.argmax()
+            one, other = np.array([first[units.owners[i]], values[i]]).tolist()
             advice = "Add it to `along`, or give" if units.dim == self.dim else "Give"
             raise VaryingColumn(
                 f"The column {name!r} varies within {units.describe(units.owners[i])}: it is "
-                f"{first[units.owners[i]]}, but {values[i]} in row "
-                f"{self._frame.index[units.rows[i]]}. {advice} each {units.dim} one value."
+                f"{one!r}, but {other!r} in row {self._frame.index[units.rows[i]]}. {advice} each "
+                f"{units.dim} one value."
             )
         return first
 
     def _column(self, name: str) -> pd.Series:
-        names = list(self._frame.columns)
-        if names.count(name) > 1:
-            raise ValueError(f"The table has two columns named {name!r}. Rename or drop one.")
-        if name not in names:
-            advice = suggest(name, names, "columns")
-            if len(names) == 1 and name in str(names[0]):
-                advice = f"Its only column is {names[0]!r}: read the file with the right `sep=`."
-            elif self._frame.head(10).isin([name]).any(axis=None):
-                advice = "That name is in a row of the table: read the file with `skiprows=`."
-            raise ValueError(f"The table has no column {name!r}. {advice}")
-        return self._frame[name]
+        return column(self._frame, name)
+
+    def _groups(self) -> pd.Categorical:
+        """The experiment of each row of the source."""
+        if self._experiment is not None:
+            labels.refuse_summary(self.source[self._experiment])
+            return labels.read(self.source[self._experiment])
+        if len(self.source.columns):
+            labels.refuse_summary(self.source.iloc[:, 0])
+        count = len(self.source)
+        return pd.Categorical(np.zeros(count, int) if self.along else range(count))
 
     def _rows_in_use(
-        self, labels: pd.Categorical, outputs: Sequence[str], conditions: Sequence[str]
+        self, groups: pd.Categorical, conditions: Sequence[str]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Which rows are measured, and which the simulator needs."""
         given = [columns.numbers_or_text(self._frame[name]).notna().to_numpy()
                  for name in (*self.along, *conditions) if name != self._experiment]  # fmt: skip
-        labelled = labels.codes >= 0
+        labelled, outputs = groups.codes >= 0, self.outputs
         if outputs:
             used = np.any([~np.isnan(self.measurements(name)) for name in outputs], axis=0)
         else:
@@ -259,28 +285,13 @@ class Table:
             return used, used
         # A row that lacks only some of its conditions is kept, so that it is reported.
         placed = np.any(given[: len(self.along)], axis=0)
-        return used, used | (placed & np.isin(labels.codes, labels.codes[used]))
-
-    def _order(self, owners: np.ndarray, outputs: Sequence[str]) -> np.ndarray:
-        keys = [self.by_row(name) for name in self.along]
-        grouped = np.argsort(owners, kind="stable")
-        new = np.diff(owners[grouped]) != 0
-        # Of time and load, say, the column that the table is already in order of comes first.
-        keys.sort(key=lambda key: not np.all((key[grouped][1:] > key[grouped][:-1]) | new))
-        ties = [self.measurements(name) for name in outputs]
-        return np.lexsort([owners, *keys, *ties][::-1])
+        return used, used | (placed & np.isin(groups.codes, groups.codes[used]))
 
 
-def as_frame(source: Any, needed: Sequence[str]) -> pd.DataFrame:
-    if isinstance(source, xr.Dataset):
-        source = source.to_dataframe().reset_index()
-    if not isinstance(source, pd.DataFrame):
-        raise TypeError(
-            f"The table must be a pandas DataFrame or an xarray Dataset, not a "
-            f"{type(source).__name__}. Read a file with pandas.read_csv or read_excel first."
-        )
-    if any(name in needed and name not in source.columns for name in source.index.names):
-        source = source.reset_index()
-    return source.rename(
-        columns=lambda name: name.strip() if isinstance(name, str) and name not in needed else name
-    )
+def _rival(owners: np.ndarray, keys: Mapping[str, np.ndarray]) -> str | None:
+    grouped = np.argsort(owners, kind="stable")
+    within = np.diff(owners[grouped]) == 0
+    steps = {name: (x[grouped][:-1][within], x[grouped][1:][within]) for name, x in keys.items()}
+    if all(np.all(before <= after) for before, after in list(steps.values())[:1]):
+        return None
+    return next((name for name, (before, after) in steps.items() if np.all(before < after)), None)

@@ -13,7 +13,7 @@ import pymc as pm
 import xarray as xr
 
 from .._compat import Draws, group
-from . import draws
+from . import draws, labels
 from .assembly import Assembly
 from .population import Population
 from .table import Table, Units
@@ -31,8 +31,8 @@ class Transfer:
     def __init__(self, template: "Multilevel", idata: Draws, table: Table, known: bool) -> None:
         self.template, self.idata, self.table, self.known = template, idata, table, known
         self.posterior = draws.posterior_of(idata)
-        labels = self.posterior[table.dim] if table.dim in self.posterior.dims else None
-        self.fitted = template.table_with(labels)
+        names = self.posterior[table.dim] if table.dim in self.posterior.dims else None
+        self.fitted = template.table_with(names)
         self.assembly = Assembly(template, table, self._stand_in, self.domain)
 
     def domain(self, output: str) -> np.ndarray:
@@ -67,35 +67,32 @@ class Transfer:
                 "checked."
             )
         result, per = self._whole.unknowns.calls[name]
-        if self.known and units is table.experiments and per is fitted.experiments:
+        places = labels.positions(table.labels, fitted.labels)
+        same = self.known and places.min() >= 0
+        if same and units is table.experiments and per is fitted.experiments:
             old, new = (x.view(x.experiments)[0] for x in (fitted, table))
-            old = old.iloc[draws.positions(table.labels, fitted.labels)]
+            old = old.iloc[places]
             shared = set(old) & set(new) - {table.dim, *self.template.observed}
             if all(old[column].tolist() == new[column].tolist() for column in shared):
-                model, sizes = self._whole.model, self.posterior.sizes
-                needed = {
-                    x: draws.carry(self.posterior, model, x) for x in draws.parents([result], model)
-                }
-                values = draws.evaluate([result], needed)[0]
-                values = np.broadcast_to(
-                    values, (sizes["chain"] * sizes["draw"], *values.shape[1:])
-                )
-                key, rest = f"{name}_as_fitted", [f"{name}_{i}" for i in range(2, values.ndim)]
-                dims = [table.dim, *rest][: values.ndim - 1]
-                array = xr.DataArray(
-                    values.reshape(sizes["chain"], sizes["draw"], *values.shape[1:]),
-                    dims=["chain", "draw", *dims],
-                )
-                self.posterior = self.posterior.assign_coords({table.dim: fitted.labels}).assign(
-                    {key: array}
-                )
-                shape = (len(table.labels), *values.shape[2:])[: len(dims)]
-                return pm.Flat(key, dims=dims, shape=shape)
+                return self._held(name, result, fitted)
         raise ValueError(
             f"The function for {name!r} gives an experiment a value that depends on the others in "
             "the table, so the draws do not carry over to this one. Use fixed references, such as "
             "weight / 70, and for batches a Population with `by`, or variables with labelled dims."
         )
+
+    def _held(self, name: str, result: Any, fitted: Table) -> Any:
+        """A variable that stands for a function's result, whose draws join the posterior."""
+        model, sizes, dim = self._whole.model, self.posterior.sizes, self.table.dim
+        needed = {x: draws.carry(self.posterior, model, x) for x in draws.parents([result], model)}
+        (values,) = draws.evaluate([result], needed)
+        core = values.shape[1:]
+        values = np.broadcast_to(values, (draws.count_of(self.posterior), *core))
+        dims = [dim, *[f"{name}_{axis}" for axis in range(1, len(core))]][: len(core)]
+        key = f"{name}_as_fitted"
+        array = ["chain", "draw", *dims], values.reshape(sizes["chain"], sizes["draw"], *core)
+        self.posterior = self.posterior.assign_coords({dim: fitted.labels}).assign({key: array})
+        return pm.Flat(key, dims=dims, shape=(len(self.table.labels), *core[1:])[: len(core)])
 
     def _is_row_wise(self, name: str) -> bool:
         """Whether the experiments with the least and the greatest value get the same alone."""
@@ -120,7 +117,7 @@ class Transfer:
 
     def _alone(self, name: str, experiment: int) -> np.ndarray | None:
         table, model = self._whole.table, self._whole.model
-        source = table.source.iloc[table.positions[table.owners == experiment]]
+        source = table.subset(table.owners == experiment)
         named = {
             x.name: (["chain", "draw", *self._dims(x)], a[None]) for x, a in self._point.items()
         }

@@ -5,17 +5,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import arviz as az
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from pytensor.tensor import TensorVariable
 
-from .._compat import Draws, from_groups, group
+from .._compat import Draws, group
 from ..distributions.centering import Recentered
 from ..distributions.fitted import FittedDensity
 from ..errors import FidelityError
-from . import draws
+from . import draws, labels
 from .table import Table
 from .transfer import Transfer
 
@@ -27,6 +28,8 @@ _SEEN, _CARRIED = "earlier_experiments", "carried_over"
 _BEYOND = 3
 #: The share of new draws that may be unsupported.
 _UNSUPPORTED = 0.2
+#: The least effective number of old draws, which chains that disagree do not reach.
+_LEAST_EFFECTIVE = 20
 
 
 @dataclass(frozen=True)
@@ -78,11 +81,10 @@ class Update:
 
     def sample(self, sampler: Callable[..., Draws], options: Mapping[str, Any]) -> Draws:
         result = sampler(model=self.model, **options)
-        names = result.children if isinstance(result, xr.DataTree) else result.groups()
-        datasets = {name: group(result, name) for name in names}
-        posterior = self._with_carried(datasets["posterior"].transpose("chain", "draw", ...))
-        posterior.attrs = datasets["posterior"].attrs | {_SEEN: json.dumps(self.seen)}
-        result = from_groups(datasets | {"posterior": posterior})
+        sampled = draws.posterior_of(result)
+        posterior = self._with_carried(sampled)
+        posterior.attrs = sampled.attrs | {_SEEN: json.dumps(self.seen)}
+        result["posterior"] = posterior
         if self.shared:
             self._check_support(posterior, result)
         return result
@@ -96,15 +98,16 @@ class Update:
         seen = json.loads(self.posterior.attrs.get(_SEEN, "[]"))
         for name in ("posterior", "constant_data", "observed_data"):
             if name in transfer.idata and self.dim in (source := group(transfer.idata, name)).dims:
-                seen += [str(label) for label in source[self.dim].to_numpy().tolist()]
+                seen += labels.spelled(source[self.dim])
         seen = list(dict.fromkeys(seen))
-        if len(again := np.flatnonzero(draws.positions(table.labels, seen) >= 0)):
+        if len(again := np.flatnonzero(labels.positions(table.labels, seen) >= 0)):
             raise ValueError(
                 f"{table.experiments.describe(again[0])} is in the posterior already, so its data "
                 "would count twice. Drop it from the new table, give a new specimen a new label, "
                 "or build one model of all the data."
             )
-        return seen + [str(label) for label in table.labels]
+        labels.refuse_respelled(self.dim, table.labels, seen)
+        return seen + labels.spelled(table.labels)
 
     def _places(self, variable: TensorVariable) -> np.ndarray:
         """For each element in the new model, its number among the old ones, or -1."""
@@ -135,7 +138,7 @@ class Update:
         if draws.parents(ends, self.model):
             return -np.inf, np.inf
         low, high = np.sort(np.reshape(draws.evaluate(ends, {}), (2, -1)), axis=0)
-        if self.posterior[name].size > self.posterior.sizes["chain"] * self.posterior.sizes["draw"]:
+        if self.posterior[name].size > draws.count_of(self.posterior):
             # Old elements that the new table lacks may have had other bounds.
             old = self.posterior[name]
             return (
@@ -153,6 +156,18 @@ class Update:
                 f"{count} draws cannot describe the posterior of {size} shared values. Give at "
                 f"least {max(100, 20 * size)} finite ones, from chains that have converged."
             )
+        by_chain = self.old.T.reshape(size, self.posterior.sizes["chain"], -1)
+        effective = np.array([float(az.ess(x)) for x in by_chain])
+        if effective.min() < _LEAST_EFFECTIVE:
+            raise ValueError(
+                f"The draws of {self._names()[effective.argmin()]} are worth only "
+                f"{effective.min():.0f} independent ones, too few to describe its posterior. "
+                "Sample the earlier stage until its chains have converged."
+            )
+
+    def _names(self) -> list[str]:
+        """The variable of each column of the old draws."""
+        return [repr(x.name) for x, own in self.shared.items() for _ in range(own.old[0, 0].size)]
 
     def _replace_priors(self) -> None:
         """Add the fitted density, and take away the priors of what it describes."""
@@ -212,7 +227,7 @@ class Update:
         return posterior.drop_dims(posterior[_CARRIED].dims[2:]).combine_first(xr.Dataset(old))
 
     def _check_support(self, posterior: xr.Dataset, result: Draws) -> None:
-        tables, names = [], []
+        tables = []
         for variable, own in self.shared.items():
             named = [
                 dim
@@ -221,14 +236,13 @@ class Update:
             ]
             array = posterior[variable.name]
             tables.append(
-                own.table(array.isel({d: draws.positions(own.old[d], array[d]) for d in named}))
+                own.table(array.isel({d: labels.positions(own.old[d], array[d]) for d in named}))
             )
-            names += [repr(variable.name)] * tables[-1].shape[1]
         new = np.hstack(tables)
         ordered = np.sort(self.old, axis=0)
         outside = (new < ordered[_BEYOND - 1]) | (new > ordered[-_BEYOND])
         sparse = self.density.at(new) < np.sort(self.density.at(self.old))[_BEYOND - 1]
-        names.append("the shared variables, taken together,")
+        names = [*self._names(), "the shared variables, taken together,"]
         shares = np.append(outside.mean(axis=0), sparse.mean())
         if shares.max() > _UNSUPPORTED:
             worst = shares[:-1].argmax() if shares[:-1].max() > _UNSUPPORTED else -1
