@@ -14,7 +14,6 @@ from pathlib import Path
 
 import loky
 import numpy as np
-import pymc as pm
 
 import pymc_multilevel as pmm
 
@@ -30,6 +29,10 @@ def workers(folder, count=8):
         time.sleep(seconds)
         return x
 
+    def only_sleeping(x, seconds):
+        """The limit on this machine: one task per worker, which does nothing but sleep."""
+        list(pool.map(lambda part: [nap(x, seconds) for x in part], np.array_split(x, count)))
+
     plain = pmm.ForwardModel(nap, workers=count)
     stored = pmm.ForwardModel(nap, workers=count, store=folder / "naps.sqlite")
     pool = loky.ProcessPoolExecutor(count)
@@ -37,6 +40,7 @@ def workers(folder, count=8):
         "workers=8": plain,
         "workers=8, store": stored,
         "loky map": lambda x, seconds: list(pool.map(nap, x, [seconds] * len(x))),
+        "only sleeping": only_sleeping,
     }
     rng = np.random.default_rng(1)
     for name, run in contenders.items():
@@ -88,6 +92,8 @@ def store(folder):
 
 def killed_jobs(folder, sample, trials, runs_between):
     """Kill one seeded job again and again, with and without workers, and audit it each time."""
+    import pymc as pm
+
     log, path = folder / "log", folder / "runs.sqlite"
 
     def decay(rate):
@@ -140,6 +146,8 @@ def killed_jobs(folder, sample, trials, runs_between):
 
 
 def kills(folder):
+    import pymc as pm
+
     options = {"progressbar": False, "compute_convergence_checks": False, "nuts_sampler": "pymc"}
     options |= {"chains": 1, "random_seed": 1, "compile_kwargs": {"mode": "FAST_COMPILE"}}
     killed_jobs(folder, lambda: pm.sample(30, tune=30, **options), 50, 40)

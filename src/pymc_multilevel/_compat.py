@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -24,7 +23,11 @@ register_logprob = _logprob.register
 
 def from_groups(groups: Mapping[str, xr.Dataset]) -> Draws:
     """Gather datasets into what ``pm.sample`` returns."""
-    return xr.DataTree.from_dict(dict(groups)) if PYMC_6 else az.InferenceData(**groups)
+    if PYMC_6:
+        return xr.DataTree.from_dict(dict(groups))
+    import arviz as az  # not at the top: it takes a second, and PyMC 6 puts it off too
+
+    return az.InferenceData(**groups)
 
 
 def group(idata: Draws, name: str = "posterior") -> xr.Dataset:
@@ -54,5 +57,7 @@ def smooth_weights(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
 
         smoothed, k = array_stats.psislw(-log_weights)  # it negates its input
     else:
+        import arviz as az
+
         smoothed, k = az.psislw(log_weights.copy())
     return np.asarray(smoothed), float(k)

@@ -117,6 +117,8 @@ def test_an_output_length_that_no_input_has_is_learnt_from_one_run():
     with pm.Model():
         assert forward(pm.Normal("x", shape=2)).type.shape == (2, 5)
     assert forward.runs == 1
+    picky = pmm.ForwardModel(lambda x: [x, x] if x > 0 else math.nan, "()->(t)")
+    np.testing.assert_array_equal(picky([-1.0, 2.0]), [[np.nan] * 2, [2, 2]])
     with pytest.raises(ValueError, match="Write the length there"):
         pmm.ForwardModel(lambda x: x * np.arange(5), "()->(t)")(pt.dscalar())
 
@@ -213,6 +215,65 @@ def test_a_pickled_copy_counts_with_the_original():
     assert forward.runs == 2
 
 
-def test_importing_the_package_does_not_import_pymc():
-    code = "import sys, pymc_multilevel.simulation.calls; sys.exit('pytensor' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_workers_and_arrays_do_without_the_slow_imports():
+    code = (
+        "import sys, pymc_multilevel.simulation.workers, pymc_multilevel as pmm\n"
+        "assert 'numba' not in sys.modules\n"
+        "from scipy import stats\n"
+        "pmm.fit_chaos(lambda x: x, stats.norm(), max_runs=9)(0.5)\n"
+        "assert not {'pytensor', 'xarray', 'pandas'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class Opaque:
+    """Pickling it might take any time, so it is not looked into."""
+
+    gain = 1.0
+
+    def __getstate__(self):
+        pytest.fail("it was looked into")
+
+
+@pytest.mark.parametrize("size", [1, 10_000, 2_000_000])
+def test_the_last_point_is_forgotten_when_the_function_changes(size):
+    table, scratch = np.ones(size), {}
+
+    def simulator(x):
+        scratch["x"] = x
+        return scratch["x"] * table[1 % size]
+
+    forward, x = pmm.ForwardModel(simulator), pt.dscalar()
+    assert forward(2.0) == forward(2.0) == 2
+    assert forward.runs == (1 if size < 1e6 else 2)  # too much to check at every call
+    table[1 % size] = 3
+    assert forward(2.0) == 6
+    y = forward(x)
+    for table[1 % size] in (4, 5):
+        assert pytensor.function([x], y, mode="FAST_COMPILE")(2.0) == 2 * table[1 % size]
+
+
+def test_a_function_that_cannot_be_looked_into_is_run_again():
+    solver = Opaque()
+    forward = pmm.ForwardModel(lambda x: x * solver.gain)
+    assert forward(2.0) == 2
+    solver.gain = 3.0
+    assert forward(2.0) == 6
+
+
+def test_what_cannot_fit_in_memory_is_refused_before_any_run():
+    forward, many = pmm.ForwardModel(lambda x, y: x + y), np.ones(10**6)
+    with pytest.raises(MemoryError, match="1,000,000,000,000 runs would take about 72,000 GB"):
+        forward(many[:, None], many)
+    field = pmm.ForwardModel(lambda x: x.sum(), "(n)->()")
+    with pytest.raises(MemoryError, match="Differences in 1,000,000 inputs"):
+        value_and_gradient(field, many)(many)
+    assert forward.runs == field.runs == 0
+
+
+def test_rows_out_of_bounds_are_not_run():
+    forward = pmm.ForwardModel(lambda t: t.sum(), "(t)->()", bounds={"t": (0, 5)})
+    np.testing.assert_array_equal(forward([[1.0, 9.0], [2.0, 3.0]]), [np.nan, 5])
+    ragged = [[1.0], [2.0, -1.0, 1.0], [], [2.0, 2.0], [np.nan]]
+    np.testing.assert_array_equal(forward(ragged), [1, np.nan, 0, 4, np.nan])
+    assert (forward.runs, forward.failures) == (4, 0)

@@ -36,6 +36,19 @@ def test_every_way_of_calling_agrees(chaos):
     np.testing.assert_allclose(chaos(many.T), exact(*many), atol=1e-10)
 
 
+def test_a_row_of_a_table_goes_by_name(chaos):
+    np.testing.assert_array_equal(chaos(pd.Series({"b": 0.3, "a": 0.6})), chaos([0.6, 0.3]))
+    np.testing.assert_array_equal(chaos(pd.Series([0.6, 0.3])), chaos([0.6, 0.3]))
+
+
+def test_what_cannot_fit_in_memory_is_refused(chaos):
+    many = np.full(10**6, 0.5)
+    with pytest.raises(MemoryError, match="1,000,000,000,000 points would take about 16,000 GB"):
+        chaos(many[:, None], many)
+    with pytest.raises(MemoryError, match="A fit to 1,000,000,000 runs"):
+        pmm.fit_chaos(lambda a, b: pytest.fail("it ran"), MARGINALS, max_runs=10**9)
+
+
 def test_the_jacobian_is_exact(chaos):
     expected = np.c_[2 * 0.5 + T * np.log(2), T * 0.5 / 2]
     np.testing.assert_allclose(chaos.jacobian(a=0.5, b=2), expected, atol=1e-10)

@@ -1,5 +1,6 @@
 """The accuracy of gradients, and their cost in runs."""
 
+import ctypes
 import math
 
 import numba
@@ -13,6 +14,8 @@ from pytensor.gradient import NullTypeGradError
 from scipy.integrate import solve_ivp
 
 import pymc_multilevel as pmm
+from pymc_multilevel.forward.graph import simulator_calls
+from pymc_multilevel.forward.inlined import inline
 from support import SENSORS, deflection, value_and_gradient
 
 BEAM = "(),(),(s)->(s)"
@@ -157,6 +160,15 @@ def test_two_simulators_never_share_a_kernel():
     for a, b in [(2, 3), (7, 8)]:
         both = [pmm.ForwardModel(lambda x, k=k: k * x)(x) for k in (a, b)]
         assert pytensor.function([x], both, mode="NUMBA")(1.0) == [a, b]
+
+
+def test_an_njit_simulator_that_calls_a_library_takes_turns():
+    double = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(lambda x: 2 * x)
+    function = numba.njit(lambda x: double(x))
+    for thread_safe in (False, True):
+        forward = pmm.ForwardModel(function, thread_safe=thread_safe)
+        (node,) = simulator_calls([forward(pt.dscalar())])
+        assert (inline(node.op, node) is not None) == thread_safe
 
 
 @numba.njit

@@ -1,10 +1,14 @@
 """A ForwardModel under PyMC's samplers and the rest of its workflow."""
 
+import inspect
 import itertools
 import math
+import subprocess
+import sys
 import time
 
 import arviz as az
+import cloudpickle
 import numpy as np
 import pymc as pm
 import pytest
@@ -91,6 +95,27 @@ def test_failures_truncate_the_posterior_and_the_start_moves(sampler):
     assert x.min() > 0.2
     assert_mean(x[..., 0], stats.truncnorm(0, np.inf, 0.2, SD).mean())
     assert forward.failures > 0
+
+
+def test_the_private_names_that_are_wrapped_are_there():
+    from nutpie.sample import _BackgroundSampler
+    from pymc.sampling.mcmc import _mp_sample, _sample_many
+
+    for function in (_mp_sample, _sample_many):
+        assert "traces" in inspect.signature(function).parameters
+    assert all(hasattr(_BackgroundSampler, name) for name in ("wait", "inspect", "abort", "cancel"))
+
+
+def test_a_model_loaded_in_another_process_still_stops_for_a_bug():
+    job = (
+        "import pickle, sys, warnings, pymc as pm\n"
+        "model = pickle.load(sys.stdin.buffer)\n"
+        "warnings.filterwarnings('error', 'Numba will use object mode')\n"
+        "pm.sample(model=model, nuts_sampler='nutpie', chains=1, progressbar=False)"
+    )
+    model = cloudpickle.dumps(build(lambda x: {}["the user's bug"], vectorized=True)[0])
+    reply = subprocess.run([sys.executable, "-c", job], input=model, capture_output=True)
+    assert b"SimulatorError: <lambda> raised KeyError" in reply.stderr
 
 
 def test_map_and_variational_fit():

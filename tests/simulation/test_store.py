@@ -197,6 +197,14 @@ def test_a_constant_changed_while_in_use_is_followed_but_scratch_state_is_not(pa
     assert [forward.store.table(n)["y"].tolist() for n in (1, 2)] == [[10, 1], [5, 1]]
 
 
+def test_one_element_of_a_large_array_changed_while_in_use_is_followed(path):
+    table = np.zeros(100_000)
+    forward = pmm.ForwardModel(lambda x: x + table.sum(), store=path)
+    assert forward(1.0) == 1
+    table[77_777] = 2
+    assert forward(1.0) == 3
+
+
 def test_the_spot_check_catches_what_the_fingerprint_cannot(path, monkeypatch, caplog):
     def job(gain):
         monkeypatch.setenv("GAIN", str(gain))

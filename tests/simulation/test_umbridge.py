@@ -2,6 +2,8 @@ import socket
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -9,6 +11,7 @@ import pymc as pm
 import pytest
 
 import pymc_multilevel as pmm
+from pymc_multilevel.simulation.processes import interrupt
 from support import value_and_gradient
 
 pytest.importorskip("umbridge")
@@ -31,6 +34,7 @@ class Model(umbridge.Model):
         if a == -2: raise KeyError
         if a == -3: os._exit(1)
         if a == -4: time.sleep(1)
+        if a == -5: return [[1.0]]
         return [[a * b, b * c, a * a], [a + c]][: 1 + config.get("both", 0)]
     def block(self, out, wrt, x):
         (a, b), (c,) = x
@@ -126,7 +130,19 @@ def test_nan_is_a_failed_run_and_an_error_on_the_server_stops_the_job(server):
     assert np.isnan(forward([-1.0, 1.0], 1.0)).all()
     with pytest.raises(pmm.SimulatorError, match="see the server's log"):
         forward([-2.0, 1.0], 1.0)
-    assert forward.failures == 1
+    with pytest.raises(pmm.SimulatorError, match=r"was refused by .* invalid length"):
+        forward([-5.0, 1.0], 1.0)
+    assert np.isnan(forward([np.inf, 1.0], 1.0)).all()
+    assert forward.failures == 2
+
+
+def test_an_interrupt_reaches_a_thread_that_waits_for_the_server(server):
+    with ThreadPoolExecutor(1) as sampler:
+        chain = sampler.submit(pmm.UMBridge(server.url, "plain"), [-4.0, 1.0], 1.0)
+        while not chain.done():
+            interrupt()
+            time.sleep(0.02)
+    assert isinstance(chain.exception(), KeyboardInterrupt)
 
 
 def test_a_silent_server_is_an_error(server):

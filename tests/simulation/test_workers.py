@@ -39,19 +39,22 @@ def dask():
         yield client
 
 
+@pytest.fixture(scope="module")
+def processes():
+    with ProcessPoolExecutor(2, get_context("spawn")) as executor:
+        yield executor
+
+
 @pytest.fixture(params=["workers", "threads", "processes", "dask"])
 def where(request):
     """Each way of making runs elsewhere, as keywords for a ForwardModel."""
     if request.param == "workers":
         yield {"workers": 2}
-    elif request.param == "dask":
-        yield {"executor": request.getfixturevalue("dask")}
     elif request.param == "threads":
         with ThreadPoolExecutor(2) as executor:
             yield {"executor": executor}
     else:
-        with ProcessPoolExecutor(2, get_context("spawn")) as executor:
-            yield {"executor": executor}
+        yield {"executor": request.getfixturevalue(request.param)}
 
 
 @pytest.fixture
@@ -141,6 +144,13 @@ def test_workers_run_a_module_as_it_is_here(build, tmp_path, monkeypatch):
     assert forward(2.0) == 10
 
 
+def test_idle_threads_in_workers_sleep_unless_the_user_says_otherwise(build, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_THREAD_TIMEOUT", raising=False)
+    monkeypatch.setenv("KMP_BLOCKTIME", "77")
+    setting = build(lambda name: float(os.environ[name]), workers=1)
+    assert setting(["OPENBLAS_THREAD_TIMEOUT", "KMP_BLOCKTIME"]).tolist() == [4, 77]
+
+
 def test_the_spot_check_sees_a_new_shape_from_a_worker(build, tmp_path):
     size, options = tmp_path / "size", {"workers": 1, "store": tmp_path / "runs.sqlite"}
 
@@ -227,6 +237,17 @@ def test_a_dask_worker_may_be_killed_mid_batch(build, dask, tmp_path):
     np.testing.assert_array_equal(forward(x), -x)
     assert once.exists()
     assert sorted(forward.store.table()["x"]) == x.tolist()
+
+
+def test_a_dask_client_closed_mid_batch_is_an_error(build, dask, tmp_path):
+    client = type(dask)(dask.scheduler.address, set_as_default=False)
+    forward = build(lambda x: (tmp_path / "started").touch() or time.sleep(1) or x, executor=client)
+    with ThreadPoolExecutor(1) as sampler:
+        chain = sampler.submit(forward, np.arange(50.0))
+        while not ((tmp_path / "started").exists() or chain.done()):
+            time.sleep(0.02)
+        client.close()
+        assert isinstance(chain.exception(30), pmm.SimulatorError)
 
 
 def test_a_broken_or_closed_executor_is_an_error(build):

@@ -2,41 +2,53 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
-from pytensor.graph.basic import Constant, Variable
-from pytensor.tensor import TensorVariable
 
-from ..simulation.batch import Column, Ragged, check_shapes, output_shapes, spans
+from ..numerics.memory import require_memory
+from ..simulation.batch import Batch, Column, Ragged, check_shapes, output_shapes, spans
 from ..simulation.signature import Layout
-from .op import Tables, broadcast_shape, shape_of
-
-Argument: TypeAlias = Column | TensorVariable
+from .shapes import broadcast_shape, is_tensor, shape_of
 
 
-def as_argument(name: str, value: Any) -> Argument:
+def as_argument(name: str, value: Any) -> Any:
     """A tensor, a ragged array, or an array of float64, int64, booleans or text."""
-    if isinstance(value, Constant):
-        value = value.data
-    if isinstance(value, list | tuple):
-        if any(isinstance(item, Variable) for item in value):
-            value = _stack(name, value)
-        elif len({len(item) for item in value if np.ndim(item)}) > 1:
+    if isinstance(value, list | tuple) and not set(map(type, value)) <= {float, int, str}:
+        if any(map(is_tensor, value)):
+            return _as_tensor(name, value)
+        if len({len(item) for item in value if np.ndim(item)}) > 1:
             if not all(np.ndim(item) for item in value):
                 raise ValueError(f"The input {name!r} mixes numbers and arrays. Give arrays only.")
             return Ragged.of([_as_array(name, item) for item in value])
-    if isinstance(value, Variable):
-        tensor = pt.as_tensor(value)
-        return tensor.astype("float64") if tensor.dtype.startswith("float") else tensor
-    return _as_array(name, value)
+    return (_as_tensor if is_tensor(value) else _as_array)(name, value)
+
+
+class Tables:
+    """The arguments that a tensor cannot hold, ragged or text, by position."""
+
+    def __init__(self, columns: dict[int, Column]) -> None:
+        self.columns = columns
+        self._key = tuple((i, c.shape, c.tobytes()) for i, c in columns.items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tables) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def batch(self, layout: Layout, inputs: Sequence[np.ndarray]) -> Batch:
+        """The runs that some inputs stand for, in which those of the tables are rows to look up."""
+        columns: list[Column] = list(inputs)
+        for position, table in self.columns.items():
+            columns[position] = table.take(inputs[position], 0)
+        return Batch(layout, columns)
 
 
 class Arguments:
     """The arguments of a call, with their leading dimensions broadcast against each other."""
 
-    def __init__(self, layout: Layout, values: Sequence[Argument]) -> None:
+    def __init__(self, layout: Layout, values: Sequence[Any]) -> None:
         self.layout, self.values = layout, values
         self.leads: list[tuple[Any, ...]] = []
         self.cores: list[tuple[Any, ...]] = []
@@ -69,6 +81,12 @@ class Arguments:
                 f"The inputs' leading dimensions, which index experiments, do not broadcast: "
                 f"{leads}. If an input is a vector within one experiment, say so in `signature`."
             ) from None
+        self._require_memory()
+
+    def batch(self) -> Batch:
+        """The runs that arrays stand for."""
+        inputs, tables = self.rows()
+        return tables.batch(self.layout, inputs)
 
     def rows(self) -> tuple[list[Any], Tables]:
         """Each argument with shape (experiments, *core), or its rows in the tables."""
@@ -83,6 +101,8 @@ class Arguments:
                 spread = np.broadcast_to(value, self.lead + core)
                 inputs.append(np.array(spread, order="C").reshape(count, *core))
             else:
+                import pytensor.tensor as pt
+
                 inputs.append(pt.broadcast_to(value, self.lead + core).reshape((count, *core)))
         return inputs, Tables(tables)
 
@@ -100,8 +120,19 @@ class Arguments:
             start = start + size
         return outputs
 
+    def _require_memory(self) -> None:
+        def known_size(shape: tuple[Any, ...]) -> int:
+            return math.prod(size for size in shape if isinstance(size, int))
+
+        shapes, runs = [*self.cores, *output_shapes(self.layout, self.cores)], known_size(self.lead)
+        require_memory(
+            3 * runs * sum(map(known_size, shapes)),  # with the copies that keep them apart
+            f"The inputs and outputs of {runs:,} runs",
+            "Check how the inputs broadcast, or make the runs in parts.",
+        )
+
     def _split_ragged(self, flat: Any, shapes: list[Any], sizes: list[Any]) -> list[Any]:
-        if any(isinstance(size, Variable) for size in sizes) or not all(
+        if any(map(is_tensor, sizes)) or not all(
             isinstance(size, int) for shape in shapes for size in shape[1:]
         ):
             raise ValueError(
@@ -134,15 +165,23 @@ def _as_array(name: str, value: Any) -> np.ndarray:
     return array.astype(wide.get(array.dtype.kind, array.dtype), copy=False)
 
 
-def _stack(name: str, items: Sequence[Any]) -> TensorVariable:
-    tensors = [pt.as_tensor(as_argument(name, item)) for item in items]
-    if len({x.type.shape for x in tensors if None not in x.type.shape}) > 1:
-        raise ValueError(
-            f"The input {name!r} is a list of tensors of unequal shape. Only known data may be "
-            "ragged; pass the unknowns as an input of their own."
-        )
-    return pt.stack(tensors)
+def _as_tensor(name: str, value: Any) -> Any:
+    """One tensor for a tensor or a list that holds some; an array for a constant."""
+    import pytensor.tensor as pt
+
+    if isinstance(value, pt.TensorConstant):
+        return _as_array(name, value.data)
+    if isinstance(value, list | tuple):
+        value = [pt.as_tensor(as_argument(name, item)) for item in value]
+        if len({x.type.shape for x in value if None not in x.type.shape}) > 1:
+            raise ValueError(
+                f"The input {name!r} is a list of tensors of unequal shape. Only known data may "
+                "be ragged; pass the unknowns as an input of their own."
+            )
+        value = pt.stack(value)
+    tensor = pt.as_tensor(value)
+    return tensor.astype("float64") if tensor.dtype.startswith("float") else tensor
 
 
 def _if_known(size: Any) -> Any:
-    return None if isinstance(size, Variable) else size
+    return None if is_tensor(size) else size

@@ -56,6 +56,8 @@ def _revive(token: int) -> _Callback:
 
 def python_kernel(compute: Compute, node: Apply) -> Any:
     """A numba kernel for a node whose outputs Python code computes, as C-ordered float64."""
+    if "nutpie" in sys.modules:  # as it is if this kernel is for it
+        samplers.wrap_nutpie()
     types = [numba.types.Array(numba.float64, output.ndim, "C") for output in node.outputs]
     returned = numba.types.Tuple(types) if len(types) > 1 else types[0]
     callback = _Callback(compute, node)
@@ -80,9 +82,10 @@ def _kernel(op: Simulate, node: Apply, **_: Any) -> Any:
     return in_python if attempt is None else numba.njit(kernel)
 
 
-def refuse_jax() -> None:
-    """If JAX is in use, have it refuse simulators with the reason. Importing it takes seconds."""
-    if "jax" in sys.modules:
+def install() -> None:
+    """Prepare the samplers for simulators. Importing this module has prepared PyTensor."""
+    samplers.wrap_pymc()
+    if "jax" in sys.modules:  # it takes seconds to import, and without this it refuses less clearly
         from pytensor.link.jax.dispatch import jax_funcify
 
         @jax_funcify.register(Simulate)

@@ -5,20 +5,20 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import pandas as pd
-import pytensor.tensor as pt
-import xarray as xr
-from pytensor.graph.basic import Variable
 
 from ..numerics.expansion import Expansion, evaluate, read_only
 from ..numerics.marginals import apply_warps
+from ..numerics.memory import require_memory
 from ..simulation.signature import Parameters
 from ..simulation.surrogate_gradient import SurrogateGradient
-from . import chaos_file
-from .chaos_op import Expand
+from .shapes import is_tensor
+
+# PyTensor and xarray are imported where they are used: they take longer than most fits.
+if TYPE_CHECKING:
+    import xarray as xr
 
 #: A fit that leaves more than this share of the variance unexplained is reported as poor.
 POOR = 0.1
@@ -89,9 +89,13 @@ class Chaos:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         x = self._points(args, kwargs)
         if not isinstance(x, np.ndarray):
+            from .chaos_op import Expand
+
             y = Expand(self.expansion)(x)
             return y if self.output_shape else y[..., 0]
         rows = x.reshape(-1, len(self.names))
+        if len(rows) > 1:  # one point takes only a few times as long as this check
+            self._require_memory(len(rows), len(self.expansion.offset))
         y, outside = evaluate(rows, *self.expansion.arrays)
         if outside:
             refuse_outside(rows, self.expansion.warps, self.names)
@@ -100,11 +104,14 @@ class Chaos:
     def jacobian(self, /, *args: Any, **kwargs: Any) -> np.ndarray:
         """Exact derivatives, of shape (..., *output_shape, inputs), at arrays as for a call."""
         x = self._points(args, kwargs)
-        if isinstance(x, Variable):
+        if is_tensor(x):
             raise TypeError("`jacobian` takes arrays. For tensors, use pytensor.grad on a call.")
         rows = x.reshape(-1, len(self.names))
+        outputs, inputs = len(self.expansion.offset), len(self.names)
+        each = outputs * inputs + self.components * (self.components + 2 * inputs)
+        self._require_memory(len(rows), each)
         refuse_outside(rows, self.expansion.warps, self.names)
-        return self.expansion.jacobian(rows).reshape(*x.shape[:-1], *self.output_shape, len(rows.T))
+        return self.expansion.jacobian(rows).reshape(*x.shape[:-1], *self.output_shape, inputs)
 
     @cached_property
     def parameters(self) -> Parameters:
@@ -141,7 +148,7 @@ class Chaos:
         """The variance under the marginals, of shape ``output_shape``."""
         return self._shaped(self.expansion.partial_variances()[1].sum(axis=0))
 
-    def sobol(self, aggregate: bool = False) -> xr.Dataset:
+    def sobol(self, aggregate: bool = False) -> "xr.Dataset":
         """Sobol indices, from the coefficients.
 
         Parameters
@@ -157,13 +164,20 @@ class Chaos:
             with a zero diagonal. Several outputs add the last dimension ``output``; one that
             is constant has no indices, and gets NaN.
         """
+        import xarray as xr
+
+        merged = aggregate or not self.output_shape
+        require_memory(
+            len(self.expansion.offset) * 2 * (self.terms + (not merged) * len(self.names) ** 2),
+            f"The Sobol indices of {len(self.expansion.offset):,} outputs",
+            "Pass aggregate=True, or fit fewer outputs.",
+        )
         sets, variances = self.expansion.partial_variances()
         if not variances.any():
             raise ValueError(
                 "No input explains any of the output's variance in this fit, so it has no Sobol "
                 "indices. Add runs, and check that the rows of x and y belong together."
             )
-        merged = aggregate or not self.output_shape
         errors = np.atleast_1d(self.loo_error if merged else self.loo_errors)
         if poor := np.flatnonzero(errors > POOR).tolist():
             where = "" if merged else f" for {len(poor)} output(s), such as {poor[:5]}"
@@ -191,17 +205,24 @@ class Chaos:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the surrogate to a NetCDF file, which every later release can `load`."""
-        chaos_file.write(path, vars(self))
+        from .chaos_file import write
+
+        write(path, vars(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Chaos":
         """Read what `save` wrote. The file holds numbers and names only; no code is run."""
-        return cls(**chaos_file.read(path))
+        from .chaos_file import read
+
+        return cls(**read(path))
 
     def gradient_method(self) -> SurrogateGradient:
         """What ``ForwardModel(gradient=surrogate)`` differentiates with."""
         by_position = self.names == default_names(len(self.names))
         return SurrogateGradient(self.expansion, self.names, by_position)
+
+    def _require_memory(self, points: int, each: int) -> None:
+        require_memory(points * each, f"The result for {points:,} points", "Take them in parts.")
 
     def _shaped(self, values: Any) -> Any:
         return read_only(values).reshape(self.output_shape)[()]
@@ -214,13 +235,14 @@ class Chaos:
         (x,) = args
         if type(x) is np.ndarray and x.shape[-1:] == (count,) != (1,):  # the common case, quickly
             return x.astype(float, order="C")
-        if isinstance(x, pd.DataFrame | Mapping):
+        if hasattr(x, "keys"):  # a dict, a table or one of its rows
             if all(name in x for name in self.names):
                 return _stack([x[name] for name in self.names])
-            if isinstance(x, Mapping) or self.names != default_names(count):
+            is_table = hasattr(x, "columns")
+            if isinstance(x, Mapping) or (is_table and self.names != default_names(count)):
                 self.parameters.check([name for name in self.names if name in x])
         x = _numbers(x)
-        shape = x.type.shape if isinstance(x, Variable) else x.shape
+        shape = x.type.shape if is_tensor(x) else x.shape
         if count == 1 and (len(shape) < 2 or shape[-1] != 1):
             return x[..., None]
         if not shape or shape[-1] not in (count, None):
@@ -228,7 +250,7 @@ class Chaos:
                 f"The points have shape {shape}, but the surrogate needs (..., {count}): one "
                 f"column for each of {list(self.names)}. Or give the inputs by name."
             )
-        return pt.specify_shape(x, (*shape[:-1], count)) if shape[-1] is None else x
+        return _tensors().specify_shape(x, (*shape[:-1], count)) if shape[-1] is None else x
 
 
 def default_names(count: int) -> tuple[str, ...]:
@@ -253,13 +275,23 @@ def refuse_outside(x: np.ndarray, warps: np.ndarray, names: Sequence[str]) -> No
 def _numbers(value: Any) -> Any:
     """A float64 tensor if there is any tensor in ``value``, or else a fresh float64 array."""
     parts = value if isinstance(value, list | tuple) else [value]
-    if any(isinstance(part, Variable) for part in parts):
-        return pt.as_tensor(value).astype("float64")
+    if any(map(is_tensor, parts)):
+        return _tensors().as_tensor(value).astype("float64")
     return np.array(value, float, order="C")
 
 
 def _stack(values: Sequence[Any]) -> Any:
     columns = [_numbers(value) for value in values]
-    if any(isinstance(column, Variable) for column in columns):
+    if any(map(is_tensor, columns)):
+        pt = _tensors()
         return pt.stack(pt.broadcast_arrays(*map(pt.as_tensor, columns)), axis=-1)
-    return np.ascontiguousarray(np.stack(np.broadcast_arrays(*columns), axis=-1))
+    columns = list(np.broadcast_arrays(*columns))
+    points = columns[0].size
+    require_memory(points * len(columns), f"{points:,} points", "Check how the inputs broadcast.")
+    return np.ascontiguousarray(np.stack(columns, axis=-1))
+
+
+def _tensors() -> Any:
+    import pytensor.tensor as pt
+
+    return pt

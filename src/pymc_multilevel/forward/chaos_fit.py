@@ -1,5 +1,6 @@
 """``fit_chaos``: a polynomial chaos surrogate from stored runs or from a simulator."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,8 +13,9 @@ from ..errors import FidelityError
 from ..numerics.designs import Seed, growing_design
 from ..numerics.expansion_fit import fit_expansion
 from ..numerics.marginals import quantiles
+from ..numerics.memory import require_memory
 from ..numerics.polynomials import tabulate
-from ..numerics.sparse_fit import LADDER, Selector
+from ..numerics.sparse_fit import LADDER, MAX_OLS_TERMS, MAX_POOL, Selector
 from .chaos import Chaos, default_names
 from .chaos_runs import Inputs, Runs, read_marginals, read_runs
 from .model import as_forward
@@ -97,6 +99,7 @@ def fit_chaos(
     """
     _check_options(degree, q, method, explained)
     fit = partial(_fit, degree=degree, q=q, method=method, explained=explained, scale=standardize)
+    afford = partial(_require_memory, degree=degree or LADDER[-1], method=method)
     if callable(x):
         if (y is None) == (marginals is None):
             raise TypeError("With a simulator, call fit_chaos(simulator, marginals, max_runs=...).")
@@ -107,7 +110,7 @@ def fit_chaos(
         inputs = read_marginals(marginals, free[:count], degree or LADDER[-1])
         extend = growing_design(design, len(inputs.names), random_seed)
         run = _runner(forward, inputs.names, fixed)
-        chaos, runs = _fit_to_budget(run, extend, inputs, fit, max_runs, tolerance)
+        chaos, runs = _fit_to_budget(run, extend, inputs, fit, afford, max_runs, tolerance)
     else:
         if y is None or marginals is None:
             raise TypeError("With stored runs, call fit_chaos(x, y, marginals).")
@@ -116,6 +119,7 @@ def fit_chaos(
         columns = list(x) if isinstance(x, Mapping) else list(getattr(x, "columns", ()))
         inputs = read_marginals(marginals, columns, degree or LADDER[-1])
         runs = read_runs(x, y, inputs)
+        afford(len(inputs.names), *runs.y.shape)
         chaos = fit(runs, inputs, np.shape(y)[1:])
 
     runs.warn()
@@ -150,6 +154,16 @@ def _check_options(degree: Any, q: float, method: str, explained: float | None) 
         raise ValueError(f"`explained` is {explained!r}. Give a share such as 0.99.")
 
 
+def _require_memory(inputs: int, runs: int, outputs: int, *, degree: int, method: str) -> None:
+    most = MAX_POOL if method == "lars" else MAX_OLS_TERMS
+    terms = min(math.comb(inputs + degree, degree), most, runs)
+    require_memory(
+        runs * (2 * inputs * (degree + 1) + 4 * terms + 6 * outputs),
+        f"A fit to {runs:,} runs of {inputs} input(s) and {outputs:,} output(s)",
+        "Use fewer runs, or set a low `degree`.",
+    )
+
+
 def _fit(
     runs: Runs,
     inputs: Inputs,
@@ -174,6 +188,7 @@ def _fit_to_budget(
     extend: Callable[[int], np.ndarray],
     inputs: Inputs,
     fit: Callable[..., Chaos],
+    afford: Callable[[int, int, int], None],
     max_runs: Any,
     tolerance: float | None,
 ) -> tuple[Chaos, Runs]:
@@ -188,6 +203,7 @@ def _fit_to_budget(
     done, size = 0, max(32, 1 << (4 * len(inputs.names) - 1).bit_length())
     while True:
         size = budget if tolerance is None else min(size, budget)
+        afford(len(inputs.names), size, ys[0][0].size if ys else 1)
         columns = zip(inputs.marginals, extend(size - done).T, strict=True)
         xs.append(np.column_stack([quantiles(marginal, u) for marginal, u in columns]))
         ys.append(run(xs[-1]))

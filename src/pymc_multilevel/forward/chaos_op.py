@@ -1,5 +1,8 @@
 """The PyTensor Ops of an expansion: two nodes, however many terms it has."""
 
+import hashlib
+import inspect
+import sys
 from typing import Any
 
 import numba
@@ -7,10 +10,11 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import grad_not_implemented
 from pytensor.graph.basic import Apply
-from pytensor.link.numba.dispatch import numba_funcify
+from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 from pytensor.tensor import TensorVariable
 
 from .._compat import register_vectorization
+from ..numerics import expansion, marginals, polynomials
 from ..numerics.expansion import Expansion, evaluate, pull_back
 from . import graph  # noqa: F401  (it registers the rewrite that turns NaN into zero likelihood)
 from .op import PortableOp
@@ -84,8 +88,20 @@ def _pull_together(op: ExpandGradient, node: Apply, *inputs: TensorVariable) -> 
     return op.make_node(x + zeros, cotangents + zeros).outputs
 
 
-# These shells hold the coefficients, so they get no cache key; the kernels are cached on disk.
-@numba_funcify.register(Expand)
+def _cache_key(op: _ExpansionOp) -> str | None:
+    """All that a kernel holds, numbers and code, so that a graph with it is compiled only once."""
+    arrays = op.expansion.arrays
+    if any(array.nbytes > 10**6 for array in arrays):  # numba would keep only its address
+        return None
+    digest = hashlib.sha256(f"{op} {[array.shape for array in arrays]}".encode())
+    for module in (sys.modules[__name__], expansion, marginals, polynomials):
+        digest.update(inspect.getsource(module).encode())
+    for array in arrays:
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+@register_funcify_and_cache_key(Expand)
 def _expand_kernel(op: Expand, **_: Any) -> Any:
     arrays = op.expansion.arrays
 
@@ -94,10 +110,10 @@ def _expand_kernel(op: Expand, **_: Any) -> Any:
         y, _ = evaluate(_compiled_rows(x), *arrays)
         return y.reshape((*x.shape[:-1], y.shape[1]))
 
-    return kernel
+    return kernel, _cache_key(op)
 
 
-@numba_funcify.register(ExpandGradient)
+@register_funcify_and_cache_key(ExpandGradient)
 def _gradient_kernel(op: ExpandGradient, **_: Any) -> Any:
     arrays = op.expansion.arrays
 
@@ -105,4 +121,4 @@ def _gradient_kernel(op: ExpandGradient, **_: Any) -> Any:
     def kernel(x: np.ndarray, cotangents: np.ndarray) -> np.ndarray:
         return pull_back(_compiled_rows(x), _compiled_rows(cotangents), *arrays).reshape(x.shape)
 
-    return kernel
+    return kernel, _cache_key(op)

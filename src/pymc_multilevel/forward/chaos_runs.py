@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from ..numerics.expansion import read_only
 from ..numerics.expansion_fit import varies
@@ -110,7 +109,9 @@ def read_runs(x: Any, y: Any, inputs: Inputs) -> Runs:
 
 
 def _as_tables(x: Any, y: Any, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(x, pd.DataFrame | Mapping):
+    if isinstance(x, Mapping) or hasattr(x, "columns"):
+        import pandas as pd
+
         table = pd.DataFrame(x).rename(columns=str)
         missing = [name for name in names if name not in table]
         if missing and tuple(names) != default_names(len(names)):

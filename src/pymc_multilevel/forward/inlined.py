@@ -4,6 +4,7 @@ It covers the ordinary evaluation only. It raises for a failure, a wrong shape o
 needs another try, and its caller then sends the whole batch through Python.
 """
 
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import numba
@@ -14,7 +15,7 @@ from pytensor.graph.basic import Apply
 
 from ..numerics.differences import FULL_DIGITS, plain_quotients, plain_stencil
 from ..simulation import ledger
-from ..simulation.simulator import UNBOUNDED
+from ..simulation.simulator import UNBOUNDED, Simulator
 
 if TYPE_CHECKING:
     from .op import Simulate
@@ -57,6 +58,9 @@ _ONE_BY_ONE = """values = np.empty(count * size)
             raise ValueError
         {store}"""
 
+#: For each simulator, by source and types, since PyMC compiles one call in several functions.
+_compiled: "weakref.WeakKeyDictionary[Simulator, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+
 
 def inline(op: "Simulate", node: Apply) -> Any:
     """The kernel for a node, or None if its simulator cannot run without Python."""
@@ -64,6 +68,14 @@ def inline(op: "Simulate", node: Apply) -> Any:
     method: Any = op.evaluator.method
     if not (is_jitted(simulator.function) and op.is_simple) or method.central:
         return None
+    types = tuple(numba.typeof(np.empty((1,) * x.ndim, x.dtype)) for x in node.inputs)
+    key, known = (_source(op, method.digits), types), _compiled.setdefault(simulator, {})
+    if key not in known:
+        known[key] = _compile(simulator, *key)
+    return known[key]
+
+
+def _compile(simulator: Simulator, source: str, types: tuple[Any, ...]) -> Any:
     address = simulator.ledger.cells.ctypes.data
     scope: dict[str, Any] = {
         "np": np,
@@ -78,14 +90,15 @@ def inline(op: "Simulate", node: Apply) -> Any:
         "tile": _tile,
         "put": _put,
     }
-    exec(_source(op, method.digits), scope)
+    exec(source, scope)
     attempt = numba.njit(scope["attempt"], error_model="numpy")
-    arrays = [np.empty((1,) * x.ndim, x.dtype) for x in node.inputs]
     try:
-        attempt.compile(tuple(map(numba.typeof, arrays)))
+        attempt.compile(types)
     except (NumbaError, TypeError):  # it returns a list or a tuple, say
         return None
-    return attempt
+    # The kernel takes no turns, and a library called through a pointer may keep scratch state.
+    calls_out = attempt.overloads[types].library.has_dynamic_globals
+    return None if calls_out and not simulator.thread_safe else attempt
 
 
 def _source(op: "Simulate", digits: int | None) -> str:

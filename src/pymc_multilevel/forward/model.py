@@ -7,9 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
-from pytensor.graph.utils import MissingInputError
-from pytensor.tensor import TensorVariable
 
 from ..numerics.differences import FULL_DIGITS
 from ..simulation.derivatives import Differences, Method, Served, Supplied
@@ -18,9 +15,11 @@ from ..simulation.pool import Pool
 from ..simulation.signature import Dims, Layout, Parameters, parse, suggest
 from ..simulation.simulator import Simulator
 from ..simulation.store import Store
-from . import backends, samplers
 from .arguments import Arguments, as_argument
-from .op import Simulate
+from .shapes import is_tensor
+
+#: How many runs may fail before an output's length is given up as unknown.
+_TRIALS = 10
 
 
 class ForwardModel:
@@ -159,17 +158,16 @@ class ForwardModel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Evaluate the simulator: one output of shape (*experiments, *core), a tuple or a dict."""
-        if not self.evaluator.simulator.plain:  # its files may have changed, or a run timed out
-            self.evaluator.memories.clear()
         arguments = self._bind(args, kwargs)
-        inputs, tables = arguments.rows()
-        op = Simulate(self.evaluator, arguments.layout, tables)
-        if any(isinstance(value, TensorVariable) for value in arguments.values):
-            samplers.install()
-            backends.refuse_jax()
-            outputs = arguments.split(op(*map(pt.as_tensor, inputs)))
+        if any(map(is_tensor, arguments.values)):
+            from .op import Simulate
+
+            inputs, tables = arguments.rows()
+            outputs = arguments.split(Simulate(self.evaluator, arguments.layout, tables)(*inputs))
         else:
-            outputs = [output[()] for output in arguments.split(op.compute(inputs)[0])]
+            with self.evaluator.up_to_date():
+                values, _ = self.evaluator.evaluate(arguments.batch())
+            outputs = [output[()] for output in arguments.split(values.copy())]
         if self.outputs is not None:
             return dict(zip(self.outputs, outputs, strict=True))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -207,8 +205,8 @@ class ForwardModel:
                     f"{name!r} is not a real input. {suggest(name, real, 'real ones')}"
                 )
         positions = tuple(layout.names.index(name) for name in real if name in (wrt or real))
-        batch = Simulate(self.evaluator, layout, tables).batch(inputs)
-        return self.evaluator.gradient_error(batch, positions)
+        with self.evaluator.up_to_date():
+            return self.evaluator.gradient_error(tables.batch(layout, inputs), positions)
 
     def with_signature(
         self, signature: str | None, outputs: Sequence[str] | None = None
@@ -241,7 +239,7 @@ class ForwardModel:
         given, positional = self.parameters.bind(args, kwargs)
         values = [as_argument(name, value) for name, value in given.items()]
         dims = dict(zip(dict.fromkeys([*self.names, *given]), self._inputs, strict=False))
-        varied = (isinstance(x, TensorVariable) and x.dtype == "float64" for x in values)
+        varied = (is_tensor(x) and x.dtype == "float64" for x in values)
         layout = Layout(
             names=tuple(given),
             inputs=tuple(dims.get(name, ()) for name in given),
@@ -264,19 +262,15 @@ class ForwardModel:
             f"The signature {self.signature!r} has an output dimension that no input has, and a "
             "trial run did not give its length. Write the length there, as in '(),()->(20)'."
         )
-        try:
-            point = [x.eval(mode="FAST_COMPILE") if isinstance(x, TensorVariable) else x
-                     for x in values]  # fmt: skip
-        except (MissingInputError, NotImplementedError):
-            raise ValueError(advice) from None
+        point = [_example(x, advice) if is_tensor(x) else x for x in values]
         trial = dataclasses.replace(layout, outputs=((),) * len(layout.outputs))
-        inputs, tables = Arguments(trial, point).rows()
-        one = Simulate(self.evaluator, trial, tables).batch(inputs).take(np.array([0]))
-        simulator = self.evaluator.simulator
-        if simulator.admissible(one) is not None:
-            raise ValueError(advice)
-        shapes = simulator.output_shapes(one) or ()
-        if [len(shape) for shape in shapes] != [len(dims) for dims in layout.outputs]:
+        batch, simulator = Arguments(trial, point).batch(), self.evaluator.simulator
+        rows = simulator.admissible(batch)
+        for row in (np.arange(batch.size) if rows is None else rows)[:_TRIALS, None]:
+            shapes = simulator.output_shapes(batch.take(row)) or ()
+            if [len(shape) for shape in shapes] == [len(dims) for dims in layout.outputs]:
+                break
+        else:
             raise ValueError(advice)
         return tuple(
             tuple(
@@ -292,6 +286,16 @@ def as_forward(function: Any) -> Any:
     if isinstance(function, ForwardModel) or getattr(function, "takes_tensors", False):
         return function
     return ForwardModel(function)
+
+
+def _example(tensor: Any, advice: str) -> np.ndarray:
+    """A value that a tensor may take."""
+    from pytensor.graph.utils import MissingInputError
+
+    try:
+        return tensor.eval(mode="FAST_COMPILE")
+    except (MissingInputError, NotImplementedError):
+        raise ValueError(advice) from None
 
 
 def _method(function: Any, gradient: Any, digits: int | None) -> Method:

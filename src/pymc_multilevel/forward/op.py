@@ -13,12 +13,14 @@ from pytensor.graph.op import Op
 from pytensor.tensor import TensorVariable
 
 from .._compat import register_vectorization
-from ..simulation.batch import Batch, Column, Ragged, output_shapes
+from ..simulation.batch import Batch, Ragged, output_shapes
 from ..simulation.derivatives import Differences
 from ..simulation.evaluator import Evaluator
 from ..simulation.routine import Routine, split_outputs
 from ..simulation.signature import Layout
+from .arguments import Tables
 from .inlined import inline
+from .shapes import broadcast_shape, shape_of
 
 
 class PortableOp(Op):
@@ -31,20 +33,6 @@ class PortableOp(Op):
         return self.output_shapes(*args[-2:])
 
 
-class Tables:
-    """The arguments that a tensor cannot hold, ragged or text, by position."""
-
-    def __init__(self, columns: dict[int, Column]) -> None:
-        self.columns = columns
-        self._key = tuple((i, c.shape, c.tobytes()) for i, c in columns.items())
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tables) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-
 class Simulate(PortableOp):
     """Runs a simulator once for each experiment.
 
@@ -55,11 +43,22 @@ class Simulate(PortableOp):
 
     __props__ = ("evaluator", "layout", "tables", "wrt")
     may_fail = True
+    evaluator: Evaluator
+    layout: Layout
+    tables: Tables
+    wrt: tuple[int, ...]
 
     def __init__(
         self, evaluator: Evaluator, layout: Layout, tables: Tables, wrt: tuple[int, ...] = ()
     ) -> None:
-        self.evaluator, self.layout, self.tables, self.wrt = evaluator, layout, tables, wrt
+        self.__setstate__({"evaluator": evaluator, "layout": layout, "tables": tables, "wrt": wrt})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Here, since a spawned chain or a process that loads a model gets only the pickled Op.
+        from .backends import install
+
+        install()
+        vars(self).update(state)
 
     def __str__(self) -> str:
         names = "".join(f", d/d{self.layout.names[i]}" for i in self.wrt)
@@ -68,7 +67,8 @@ class Simulate(PortableOp):
     def differentiating(self, wrt: Sequence[int]) -> "Simulate":
         return Simulate(self.evaluator, self.layout, self.tables, tuple(wrt))
 
-    def make_node(self, *inputs: TensorVariable) -> Apply:
+    def make_node(self, *values: Any) -> Apply:
+        inputs = [pt.as_tensor(value) for value in values]
         counts = [x.type.shape[0] for x in inputs if x.type.shape[0] is not None]
         size = self._size([x.type.shape for x in inputs]) if counts else None
         total = None if size is None else counts[0] * size
@@ -78,10 +78,7 @@ class Simulate(PortableOp):
 
     def batch(self, inputs: Sequence[np.ndarray]) -> Batch:
         """The runs that the numerical values of the inputs stand for."""
-        columns: list[Column] = list(inputs)
-        for position, table in self.tables.columns.items():
-            columns[position] = table.take(inputs[position], 0)
-        return Batch(self.layout, columns)
+        return self.tables.batch(self.layout, inputs)
 
     def compute(self, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
         """The outputs, as copies, since PyTensor may overwrite them."""
@@ -90,6 +87,7 @@ class Simulate(PortableOp):
 
     def computer(self, node: Apply) -> Callable[[Sequence[np.ndarray]], tuple[np.ndarray, ...]]:
         """``compute`` for one node, whose constant inputs need preparing only once."""
+        self.evaluator.forget_if_changed()
         if not (self.wrt and self.evaluator.simulator.vectorized and self.is_simple):
             return self.compute
         changing = [i for i, x in enumerate(node.inputs) if not isinstance(x, Constant)]
@@ -190,24 +188,6 @@ def contract(cotangent: Any, jacobian: Any, sizes: Any, shape: tuple[Any, ...]) 
     if sizes.ndim:
         return pt.zeros(shape)[pt.repeat(pt.arange(count), sizes)].inc(terms)
     return terms.sum(axis=1)
-
-
-def shape_of(x: Any) -> tuple[Any, ...]:
-    """The shape of an array or tensor, with an integer wherever the size is known."""
-    if not isinstance(x, TensorVariable):
-        return tuple(x.shape)
-    return tuple(x.shape[i] if size is None else size for i, size in enumerate(x.type.shape))
-
-
-def broadcast_shape(shapes: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
-    """Broadcast shapes from ``shape_of``. Sizes that are not known yet are taken to agree."""
-    known = np.broadcast_shapes(*[[n if isinstance(n, int) else 1 for n in s] for s in shapes])
-    result: list[Any] = list(known)
-    for shape in shapes:
-        for axis, size in enumerate(shape, start=len(known) - len(shape)):
-            if not isinstance(size, int) and known[axis] == 1:
-                result[axis] = size
-    return tuple(result)
 
 
 def _static_product(shape: Any) -> int | None:

@@ -56,14 +56,17 @@ def _in_other_thread() -> bool:
 
 
 @functools.cache
-def install() -> None:
-    """Wrap the samplers' functions."""
+def wrap_pymc() -> None:
     _wrap("pymc.sampling.mcmc", "_sample_many", _keeping_draws)
     _wrap("pymc.sampling.mcmc", "_mp_sample", _keeping_draws)
     _wrap("pymc.initial_point", "make_initial_point_fn", _safe_jitter)
     for module in ("pymc.sampling.mcmc", "pymc.tuning.starting"):
         _wrap(module, "make_initial_point_fns_per_chain", _safe_chain_starts)
     _wrap("pymc.tuning.starting", "make_initial_point_fn", _safe_start)
+
+
+@functools.cache
+def wrap_nutpie() -> None:
     nutpie: Any = importlib.import_module("nutpie.sample")
     nutpie._BackgroundSampler = type(
         "_BackgroundSampler", (_Stoppable, nutpie._BackgroundSampler), {}

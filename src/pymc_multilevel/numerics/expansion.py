@@ -67,8 +67,8 @@ class Expansion:
         """The sets of inputs that interact (sets, inputs) and their variances (sets, outputs)."""
         sets, owner = np.unique(self.indices[1:] > 0, axis=0, return_inverse=True)
         variances = np.zeros((len(sets), len(self.offset)))
-        for k in range(len(sets)):
-            variances[k] = ((self.coefficients[1:][owner == k] @ self.loadings) ** 2).sum(axis=0)
+        for k, coefficients in zip(owner.ravel(), self.coefficients[1:], strict=True):
+            variances[k] += (coefficients @ self.loadings) ** 2
         return sets, variances
 
 

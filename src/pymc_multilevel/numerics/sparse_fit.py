@@ -21,6 +21,8 @@ from .polynomials import factorize, multiply
 #: The degrees that are tried. High ones go in pairs, as an output may be odd or even.
 LADDER = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24, 30)
 MAX_TERMS = 1000
+#: The most terms that LARS chooses from at once.
+MAX_POOL = MAX_TERMS + 400
 MAX_OLS_TERMS = 5000
 MAX_CANDIDATES = 50_000
 _SCREENED_AT_MOST = 50_000_000  # candidates times runs, which sets the time of a rung
@@ -115,7 +117,7 @@ class Selector:
         """Run LARS at one degree, on the most promising candidates if there are many."""
         known = len(before.indices)
         steps = max(60, min(3 * known, known + 250, MAX_TERMS))
-        room = max(400, min(3 * len(y), 2 * steps, steps + 400))
+        room = max(400, min(3 * len(y), 2 * steps, steps + MAX_POOL - MAX_TERMS))
         steps = min(steps, reach := 3 * len(y) // 4)  # longer paths never have the least error
         pool = self._all_candidates(degree)
         if pool is not None and len(pool) < min(len(y), MAX_TERMS):

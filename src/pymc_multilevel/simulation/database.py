@@ -91,6 +91,7 @@ class Database:
             if self._is_blank(connection):
                 self._create(connection)
             connection.execute("PRAGMA synchronous = NORMAL")
+            connection.execute("PRAGMA fullfsync = ON")  # or macOS leaves it in the drive's cache
         except BaseException:
             connection.close()
             raise

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..numerics import differences
+from ..numerics.memory import require_memory
 from .batch import Batch
 from .calls import Unusable, read_outputs
 from .ledger import DIGITS
@@ -50,6 +51,11 @@ class Differences:
         self, simulator: Simulator, batch: Batch, wrt: tuple[int, ...], value: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray]:
         x = batch.gather(wrt)
+        require_memory(
+            3 * (len(x) + 1) * (x.size + batch.offsets.item(-1)),
+            f"Differences in {len(x):,} inputs of {batch.size:,} experiment(s)",
+            "Give the simulator fewer unknowns, such as the coefficients of a field.",
+        )
         limits = limits_of(simulator, batch.layout, wrt, batch.widths(wrt))
         digits = (
             self.digits
@@ -110,6 +116,11 @@ class Supplied:
 
         if value is None:
             value = simulator.run_admissible(batch)
+        require_memory(
+            3 * len(value) * sum(widths),
+            f"The Jacobian of {len(value):,} outputs in {sum(widths):,} inputs",
+            "Give the simulator fewer unknowns or outputs.",
+        )
         rows = batch.answered(value)  # it is not asked where the simulator has no answer
         jacobian = np.zeros((len(value), sum(widths)))
         if len(rows):

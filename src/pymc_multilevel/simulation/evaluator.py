@@ -1,12 +1,15 @@
 """Values and Jacobians of batches, without running the last point twice."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from .batch import Batch
 from .derivatives import Differences, Method
+from .fingerprint import quick_look
 from .signature import Layout
 from .simulator import Simulator
 
@@ -30,9 +33,26 @@ class Evaluator:
     def __init__(self, simulator: Simulator, method: Method) -> None:
         self.simulator, self.method = simulator, method
         self.memories: defaultdict[Layout, Memory] = defaultdict(Memory)
+        self._seen: str | None = None
+        # What a program, a server or a worker depends on cannot all be seen from here.
+        self._visible = simulator.plain
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Evaluator, (self.simulator, self.method)
+
+    def forget_if_changed(self) -> None:
+        """Forget the last points, unless the function is seen to be as it was."""
+        before = self._seen
+        if self._look() is None or self._seen != before:
+            for memory in list(self.memories.values()):
+                memory.last = Memory.last
+
+    @contextmanager
+    def up_to_date(self) -> Iterator[None]:
+        """For a call by the user. What the function changes as it runs is its own affair."""
+        self.forget_if_changed()
+        yield
+        self._look()
 
     def evaluate(self, batch: Batch, wrt: tuple[int, ...] = ()) -> tuple[np.ndarray, np.ndarray]:
         """The flat outputs, and their Jacobian in the arguments ``wrt``. Do not write to them."""
@@ -64,6 +84,11 @@ class Evaluator:
             error = np.linalg.norm(own - other) / size if np.isfinite(value).any() else np.nan
             errors[batch.layout.names[position]] = float(error)
         return errors
+
+    def _look(self) -> str | None:
+        self._seen = quick_look(self.simulator.function) if self._visible else None
+        self._visible = self._seen is not None
+        return self._seen
 
     def _differentiate(
         self, method: Method, batch: Batch, wrt: tuple[int, ...], value: np.ndarray | None

@@ -8,7 +8,9 @@ towards seeing a change: that costs runs, where the opposite would cost the righ
 import ctypes
 import hashlib
 import importlib.util
+import itertools
 import logging
+import math
 import os
 import random
 import site
@@ -27,8 +29,10 @@ import numpy as np
 
 from .bytecode import Summary, summarize
 
-#: A glance reads this many elements of a larger array.
+#: A glance hashes this many elements of a larger array, and only sums the rest.
 _SAMPLE = 4096
+#: How many values a quick look takes in, at about a microsecond each.
+_QUICK = 1000
 _ATOMS = (type(None), bool, int, float, complex, str, range, type(...))
 _TALLIES = (int, float, list, dict, set, deque, np.ndarray)
 #: Their state differs from one process to the next, and says nothing about the simulator.
@@ -49,11 +53,13 @@ class Contents:
 class Fingerprint:
     """The digests of a simulator's ``memory`` and ``files``, and the user's ``modules`` in it.
 
-    An object may name what it depends on with a method ``fingerprint_parts``. A ``glance`` only
-    samples large arrays, and is for noticing a change within one process.
+    An object may name what it depends on with a method ``fingerprint_parts``. A ``glance`` is
+    quicker on large arrays, and is for noticing a change within one process. With a limit on the
+    ``effort``, what might take longer raises ``TimeoutError``.
     """
 
-    def __init__(self, function: Any, glance: bool = False) -> None:
+    def __init__(self, function: Any, glance: bool = False, effort: float = math.inf) -> None:
+        self._effort = effort
         self.modules: set[str] = set()
         self._function, self._glance = function, glance
         self._home = getattr(function, "__module__", None)
@@ -71,7 +77,13 @@ class Fingerprint:
     def __str__(self) -> str:
         return hashlib.sha256((self.memory + self.files).encode()).hexdigest()[:32]
 
+    def _spend(self, effort: float) -> None:
+        if effort >= self._effort < math.inf:
+            raise TimeoutError
+        self._effort -= min(effort, _QUICK)
+
     def _digest(self, value: Any) -> bytes:
+        self._spend(1)
         if type(value) in _ATOMS:
             text = hex(value) if type(value) is int else ascii(value)
             return f"{len(text)}:{text}".encode()
@@ -93,6 +105,7 @@ class Fingerprint:
         if kind in (list, tuple):
             return value
         if kind is bytes:
+            self._spend(len(value) / 1000)
             return [memoryview(value)]
         if kind is dict:
             return [part for item in list(value.items()) for part in item]
@@ -118,7 +131,7 @@ class Fingerprint:
             return [str(value)]
         if isinstance(value, ctypes.CDLL):
             return self._of_file(Path(value._name or ""))
-        if isinstance(value, _FLEETING):
+        if isinstance(value, _FLEETING) or kind is itertools.count:
             return ()
         if kind is BuiltinFunctionType and isinstance(value.__self__, ModuleType):
             return value.__name__, value.__self__
@@ -179,6 +192,8 @@ class Fingerprint:
         kind, state = type(value), getattr(value, "__dict__", {})
         if "__wrapped__" in state and not self._owns(sys.modules.get(kind.__module__)):
             return kind, state["__wrapped__"]  # a cache or a compiler around a function
+        if _pickles_itself(kind):
+            self._spend(math.inf)
         try:
             recipe = value.__reduce_ex__(4)
         except Exception:  # a lock, a file, a handle on compiled code
@@ -198,8 +213,14 @@ class Fingerprint:
 
     def _of_array(self, array: np.ndarray) -> Iterable[Any]:
         description = [array.dtype.str, str(array.dtype.names), str(array.shape)]
-        if self._glance and array.size > _SAMPLE:
+        self._spend(min(array.size, _SAMPLE) / 100)
+        if self._glance and array.size > _SAMPLE and not array.dtype.hasobject:
             description.append(hex(array.ctypes.data))
+            if array.flags.writeable:
+                self._spend(array.size / 1000)
+                raw = np.ravel(array, "K").view(np.uint8)
+                words = raw[: len(raw) // 8 * 8].view(np.uint64)
+                description += [hex(words.sum()), raw[-8:].tobytes().hex()]
             array = array.flat[:: array.size // _SAMPLE]
         if array.dtype.hasobject:
             return *description, array.tolist()
@@ -207,6 +228,7 @@ class Fingerprint:
 
     def _of_file(self, path: Path) -> Iterable[Any]:
         for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            self._spend(50)
             with suppress(OSError):
                 if file.is_file() and "__pycache__" not in file.parts:
                     stat = file.stat()
@@ -231,6 +253,23 @@ class Fingerprint:
         if own and module and package != "pymc_multilevel":
             self.modules.add(module)
         return own
+
+
+def quick_look(function: Any) -> str | None:
+    """A glance that takes a millisecond at most and runs none of the user's code, or else None."""
+    try:
+        return str(Fingerprint(function, glance=True, effort=_QUICK))
+    except Exception:
+        return None
+
+
+def _pickles_itself(kind: type) -> bool:
+    """Whether a class outside Python and NumPy has its own way to be pickled, at whatever cost."""
+    package = str(kind.__module__).partition(".")[0]
+    if package == "numpy" or package in sys.stdlib_module_names:
+        return False
+    methods = ("__reduce__", "__reduce_ex__", "__getstate__")
+    return any(getattr(kind, name) is not getattr(object, name) for name in methods)
 
 
 def _tallies(function: Any) -> set[str]:

@@ -13,6 +13,7 @@ from numbers import Integral
 from typing import Any
 
 from ..errors import SimulatorError
+from ..numerics.memory import require_memory
 from .batch import Batch
 from .outcome import Outcome
 from .processes import TICK, listen
@@ -23,6 +24,8 @@ from .turns import is_nested
 from .workers import Workers
 
 MAX_WORKERS = 1024
+#: What a worker takes before it has loaded the simulator.
+_WORKER_BYTES = 30e6
 #: The seconds of finished runs that an executor's worker may hold before the store gets them.
 _AT_RISK = 0.05
 
@@ -61,6 +64,7 @@ class Pool:
             raise ValueError(
                 f"`workers` is {workers!r}. Give a number of processes from 1 to {MAX_WORKERS}."
             )
+        require_memory(workers * _WORKER_BYTES / 8, f"{workers} workers", "Start fewer.")
         return cls(int(workers), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -102,15 +106,24 @@ class Pool:
             if self._count is not None:
                 with self._lock:
                     executor = self._workers = self._workers or Workers(self._count, job.parcel)
-                slots = self._count
-            else:
-                executor, slots = _adapt(executor)
-                if job.shelf is not None:  # SQLite is not safe across machines, so this one writes
-                    job = dataclasses.replace(job, shelf=None, span=_AT_RISK)
-            Spread(executor, slots, self._pace, job, batch, deliver, patient).run(check)
+            elif job.shelf is not None:  # SQLite is not safe across machines, so this one writes
+                job = dataclasses.replace(job, shelf=None, span=_AT_RISK)
+            if _is_dask(executor):
+                executor = executor.get_executor(pure=False)
+            Spread(executor, self._capacity, self._pace, job, batch, deliver, patient).run(check)
         except KeyboardInterrupt:
             self.close()
             raise
+
+    def _capacity(self) -> int:
+        """How many tasks run at once."""
+        executor = self._executor
+        if not _is_dask(executor):
+            # The standard executors have no public name for their size.
+            return self._count or getattr(executor, "_max_workers", None) or os.cpu_count() or 1
+        if executor.status not in ("running", "connecting"):
+            raise SimulatorError("The Dask client is closed. Give the ForwardModel a running one.")
+        return max(sum(executor.nthreads().values()), 1)
 
     def _ask_owner(self, job: Job, batch: Batch, deliver: Deliver) -> bool:
         if self._address is None or (connection := self._address.connect()) is None:
@@ -124,13 +137,8 @@ class Pool:
         return bool(message)
 
 
-def _adapt(executor: Any) -> tuple[Any, int]:
-    """A standard executor, and how many tasks it runs at once."""
-    if not hasattr(executor, "get_executor"):
-        return executor, getattr(executor, "_max_workers", None) or os.cpu_count() or 1
-    if executor.status not in ("running", "connecting"):
-        raise SimulatorError("The Dask client is closed. Give the ForwardModel a running one.")
-    return executor.get_executor(pure=False), max(sum(executor.nthreads().values()), 1)
+def _is_dask(executor: Any) -> bool:
+    return hasattr(executor, "get_executor")
 
 
 def _receive(connection: Connection) -> Any:

@@ -3,17 +3,19 @@
 import inspect
 import itertools
 import json
+import math
 import re
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 import numpy as np
 
 from ..errors import SimulationFailed, SimulatorError
 from .calls import Flat, Unusable
+from .processes import TICK, listen
 from .program import check_limits
 from .signature import named_inputs
 
@@ -73,19 +75,18 @@ class UMBridge:
         if not re.match(r"https?://.", str(url)):
             raise ValueError(f"The URL is {url!r}. Give one like 'http://localhost:4242'.")
         check_limits(timeout, retries)
-        self.url, self.__name__, self.retries, self.timeout = (
-            url.rstrip("/"),
-            name,
-            retries,
-            timeout,
-        )
+        self.url, self.__name__ = url.rstrip("/"), name
+        self.retries, self.timeout = retries, timeout
         try:
-            self.config = json.loads(json.dumps(dict(config or {})))
-        except TypeError as error:
+            self.config = json.loads(json.dumps(dict(config or {}), allow_nan=False))
+        except (TypeError, ValueError) as error:
             raise TypeError(f"`config` is sent as JSON, but: {error}.") from None
 
         def ask(request: Callable[..., Any], *args: Any) -> Any:
-            return self._ask(min(timeout or _GREETING, _GREETING), request, *args)
+            try:
+                return self._ask(min(timeout or _GREETING, _GREETING), request, *args)
+            except Unusable as error:
+                raise ValueError(f"The model {name!r} {error}. Check `config`.") from None
 
         if name not in (models := ask(umbridge.supported_models, self.url)):
             raise ValueError(f"The server at {self.url} has no model {name!r}, only {models}.")
@@ -152,6 +153,8 @@ class UMBridge:
                 f"takes vectors of the sizes {self.input_sizes}, but was given {len(numbers)} "
                 "number(s) for one run. Check the signature."
             )
+        if not np.isfinite(numbers).all():  # the client would report it as a lost connection
+            raise SimulationFailed("An input is not finite, which JSON cannot express.")
         return [part.tolist() for part in np.split(numbers, np.cumsum(self.input_sizes)[:-1])]
 
     def _ask(self, timeout: float | None, request: Callable[..., Any], *args: Any) -> Any:
@@ -167,9 +170,11 @@ class UMBridge:
                     raise SimulationFailed("The server's output was not finite.") from None
                 if reply.startswith("500 "):
                     raise Unusable(
-                        f"raised an error on {self.url}; see the server's log."
+                        f"raised an error on {self.url} (see the server's log)"
                     ) from None
                 problem = f"it replied {reply[:200]!r}" if reply else f"{error!r}"
+            except Exception as error:  # the client raises a bare one for what the server refuses
+                raise Unusable(f"was refused by {self.url}: {error}") from None
         raise SimulatorError(
             f"The connection to the UM-Bridge server at {self.url} failed {self.retries + 1} "
             f"time(s): {problem}. Check that it is running, or raise `retries`."
@@ -177,19 +182,20 @@ class UMBridge:
 
 
 def _within(timeout: float | None, request: Callable[..., Any], *args: Any) -> Any:
-    """UM-Bridge's client has no time limit, so a thread waits in our stead."""
-    if timeout is None:
-        return request(*args)
+    """UM-Bridge's client has no time limit and cannot be stopped, so a thread waits for it."""
     future: Future[Any] = Future()
+    check, deadline = listen(), time.monotonic() + (timeout or math.inf)
 
-    def wait() -> None:
+    def ask() -> None:
         try:
             future.set_result(request(*args))
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=wait, daemon=True).start()
-    return future.result(timeout)
+    threading.Thread(target=ask, daemon=True).start()
+    while not wait([future], TICK).done and time.monotonic() < deadline:
+        check()
+    return future.result(timeout=0)
 
 
 def _one_or_all(arrays: list[np.ndarray]) -> Any:

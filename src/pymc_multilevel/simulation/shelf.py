@@ -4,6 +4,7 @@ import logging
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -94,7 +95,8 @@ class Shelf:
                 rows.append((number, key, form_id, inputs, *answer, outcome.seconds.item(i)))
             if precious := outcome.seconds.sum() > _PRECIOUS:
                 connection.execute("PRAGMA synchronous = FULL")
-            with transaction(connection):
+            # One statement is a transaction of its own, and keeps other writers waiting less long.
+            with transaction(connection) if len(rows) > 1 else nullcontext():
                 connection.executemany(
                     "INSERT OR IGNORE INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", rows
                 )

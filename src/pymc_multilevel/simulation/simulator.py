@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import SimulatorError
-from .batch import Batch, Ragged
+from .batch import Batch, Column, Ragged
 from .calls import Reader, describe, evaluate, first_outputs, name_of, read_outputs
 from .ledger import FAILURES, RUNS, STORED_FAILURES, Ledger, all_within, increase, record
 from .outcome import Failure
@@ -98,7 +98,7 @@ class Simulator:
                 column, (lower, upper) = batch.columns[position], self.bounds.get(name, UNBOUNDED)
                 values = column.values if isinstance(column, Ragged) else column
                 if not all_within(values.ravel(), lower, upper):
-                    within = np.array([all_within(np.ravel(row), lower, upper) for row in column])
+                    within = _rows_within(column, lower, upper)
                     keep = within if keep is None else keep & within
         return None if keep is None else np.flatnonzero(keep)
 
@@ -126,7 +126,8 @@ class Simulator:
             return self.runner.output_shapes(self, one)
         with self.guard:
             outputs = first_outputs(self.function, one, self.vectorized)
-        increase(self.ledger.cells, RUNS, 1)
+        failed = not outputs or not all(np.isfinite(output).all() for output in outputs)
+        self.count(one, 1, {0: Failure()} if failed else {})
         return tuple(output.shape for output in outputs) or None
 
     def count(self, batch: Batch, runs: int, failures: Mapping[int, Failure]) -> None:
@@ -172,6 +173,16 @@ class Simulator:
                 f"{self.name} has failed in all {failures} runs. Check its command, its files "
                 f"and what it reads.\n{self._last_complaint}"
             )
+
+
+def _rows_within(column: Column, lower: float, upper: float) -> np.ndarray:
+    values = column.values if isinstance(column, Ragged) else column
+    good = np.isfinite(values) & (values >= lower) & (values <= upper)
+    good = good.reshape(len(values), -1).all(axis=1)
+    if not isinstance(column, Ragged):
+        return good
+    bad_before = np.append(0, np.cumsum(~good))
+    return bad_before[column.starts + column.lengths] == bad_before[column.starts]
 
 
 def _interval(name: str, pair: Any) -> tuple[float, float]:

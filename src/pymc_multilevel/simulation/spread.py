@@ -38,20 +38,22 @@ class Pace:
 class Spread:
     """Sends out a batch, and hands each outcome to ``deliver`` as it comes back.
 
-    After an error, a ``patient`` one lets the runs that are under way finish.
+    ``capacity`` says how many tasks the executor runs at once. After an error, a ``patient`` one
+    lets the runs that are under way finish.
     """
 
     def __init__(
         self,
         executor: Any,
-        slots: int,
+        capacity: Callable[[], int],
         pace: Pace,
         job: Job,
         batch: Batch,
         deliver: Callable[[Outcome], None],
         patient: bool,
     ) -> None:
-        self.executor, self.slots, self.pace, self.job = executor, slots, pace, job
+        self.executor, self.capacity, self.pace, self.job = executor, capacity, pace, job
+        self.slots = capacity()
         self.batch, self.deliver, self.patient = batch, deliver, patient
         bulky = len(job.parcel.by_name) + len(job.parcel.by_value) > _BULKY
         self.light = dataclasses.replace(job, parcel=Parcel(job.parcel.key)) if bulky else job
@@ -63,10 +65,13 @@ class Spread:
 
     def run(self, check: Callable[[], None]) -> None:
         """``check`` is called all along, and raises to give up."""
-        window, heard = 2 * self.slots, time.monotonic()
+        window, heard, asked = 2 * self.slots, time.monotonic(), time.monotonic()
         try:
             while self.running or self.waiting:
                 check()
+                if time.monotonic() - asked > 1:  # a cluster may have grown, or been closed
+                    self.slots, asked = self.capacity(), time.monotonic()
+                    window = max(window, 2 * self.slots)
                 try:
                     while self.waiting and len(self.running) < window:
                         self._send()
@@ -80,6 +85,7 @@ class Spread:
                     if not self.patient:
                         raise
                     self.error = self.error or error
+                    # Dask cancels a task even if it has started, so the oldest are left alone.
                     for future in list(self.running)[self.slots :]:
                         future.cancel()
                 if self.error:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..numerics.memory import require_memory
 from .batch import Batch
 from .database import Database
 from .records import decode_inputs, decode_outputs
@@ -109,10 +110,13 @@ class Store:
         """
         import pandas as pd
 
-        rows = self._query(
-            "SELECT form, id, inputs, outputs, failure, seconds FROM runs WHERE +simulator = ?",
-            self._number(simulator),
-        )
+        number, own = self._number(simulator), "FROM runs WHERE +simulator = ?"
+        # `length` does not read a blob.
+        size = "count(*), total(length(inputs)) + total(length(outputs))"
+        [(runs, stored)] = self._query(f"SELECT {size} {own}", number)
+        advice = "Use a machine with more memory, or keep fewer outputs."
+        require_memory(50 * runs + stored / 2, f"The table of {runs:,} runs", advice)
+        rows = self._query(f"SELECT form, id, inputs, outputs, failure, seconds {own}", number)
         forms, groups = dict(self._query("SELECT id, description FROM forms")), defaultdict(list)
         for row in rows:
             groups[row[0]].append(row)

@@ -16,6 +16,10 @@ from .parcel import Parcel
 from .processes import TICK, kill_tree
 from .turns import is_nested
 
+#: Idle threads of BLAS and OpenMP spin, and with a pool of them in each worker that can cost ten
+#: times the work. These put them to sleep. Fewer threads would change the last digits of results.
+_NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4", "OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0"}
+
 
 class Workers:
     """An executor whose tasks can be killed.
@@ -69,7 +73,10 @@ class _Worker:
         self._lock = threading.Lock()
 
     def start(self, parcel: Parcel | None = None) -> None:
-        self._pool = loky.ProcessPoolExecutor(1, initializer=_settle_in, initargs=(os.getpid(),))
+        env = {name: os.environ.get(name, value) for name, value in _NO_SPINNING.items()}
+        self._pool = loky.ProcessPoolExecutor(
+            1, initializer=_settle_in, initargs=(os.getpid(),), env=env
+        )
         if parcel is not None:
             self._pool.submit(_load, parcel)
 
