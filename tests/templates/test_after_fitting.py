@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+import xarray as xr
 from scipy import stats
 
 import linear
@@ -163,6 +164,23 @@ def test_data_from_another_population_are_reported():
     with pytest.raises(pmm.FidelityError, match=r"outside what the old draws .* 'k_mu'") as raised:
         study.update(idata, linear.table(SLOPES + 2), 1, sampler=linear.exactly)
     assert raised.value.result["posterior"]["k_mu"].mean() > 2.4
+
+
+def test_an_update_counts_no_earlier_data_twice():
+    def k(table):
+        slope = pm.Normal("slope", 0, 5)
+        pm.Normal("handbook", slope, 0.1, observed=2.0)
+        return slope
+
+    study = pmm.Multilevel(lambda k, x: k * x, {"k": k, "x": "x"}, {"y": pmm.Noise(0.5)}, along="x")
+    study.build(TABLE[:3])
+    idata = linear.draws({}, slope=np.random.default_rng(0).normal(2, 0.1, 4000))
+    idata["observed_data"] = xr.Dataset({"handbook": 2.0, "y": ("y_row", TABLE["y"][:3])})
+    with pytest.raises(ValueError, match="these very values of 'y'"):
+        study.update(idata, TABLE[:3])
+    new = linear.table([2.0], sigma=0)
+    slope = study.update(idata, new, 1, sampler=linear.exactly)["posterior"]["slope"]
+    assert_mean((slope - 2) ** 2, 1 / (100 + 14 / 0.25))
 
 
 def test_chains_that_disagree_are_no_prior():

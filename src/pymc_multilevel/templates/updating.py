@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import arviz as az
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -70,6 +69,7 @@ class Update:
         self.seen = self._seen(template, transfer, table)
         assembly = transfer.assembly.observe()
         assembly.earlier, self.model = self.posterior, assembly.model
+        self.counted = self._counted(template, idata)
         self.places = {x: self._places(x) for x in self.model.free_RVs if not self._is_own(x)}
         self.shared = {x: _Shared(self.posterior[x.name], *self._bounds(x)) for x in self.places}
         if self.shared:
@@ -108,6 +108,24 @@ class Update:
             )
         labels.refuse_respelled(self.dim, table.labels, seen)
         return seen + labels.spelled(table.labels)
+
+    def _counted(self, template: "Multilevel", idata: Draws) -> list[TensorVariable]:
+        """The terms that the old posterior holds: potentials, and data given in functions."""
+        model, terms = self.model, list(self.model.potentials)
+        old = group(idata, "observed_data") if "observed_data" in idata else {}
+        outputs = {*template.observed, "_".join(template.observed)}
+        for x in model.observed_RVs:
+            data = model.rvs_to_values[x]
+            if x.name not in old or not _same(old[x.name], data):
+                continue
+            if x.name not in outputs:
+                terms.append(pm.logp(x, data, warn_rvs=False))
+            elif template.experiment is None:
+                raise ValueError(
+                    f"The posterior was fitted to these very values of {x.name!r}, so they would "
+                    "count twice. Pass only the new measurements."
+                )
+        return [x for x in terms if not any(map(self._is_own, draws.parents([x], model)))]
 
     def _places(self, variable: TensorVariable) -> np.ndarray:
         """For each element in the new model, its number among the old ones, or -1."""
@@ -148,6 +166,8 @@ class Update:
         return low.min(), high.max()
 
     def _check_draws(self) -> None:
+        import arviz as az  # it takes a second, and PyMC 6 does not import it
+
         count, size = self.old.shape
         if count < max(100, 20 * size) or not (
             np.isfinite(self.old).all() and np.ptp(self.old, axis=0).all()
@@ -171,11 +191,9 @@ class Update:
 
     def _replace_priors(self) -> None:
         """Add the fitted density, and take away the priors of what it describes."""
-        model, parts, total = self.model, [], 0.0
-        # The old posterior holds these already; only their hard limits are kept.
-        for potential in model.potentials:
-            if not any(self._is_own(x) for x in draws.parents([potential], model)):
-                total -= pt.switch(pt.isinf(potential), 0.0, potential).sum()
+        parts, total = [], 0.0
+        for term in self.counted:  # only its hard limits are kept
+            total -= pt.switch(pt.isinf(term), 0.0, term).sum()
         absent = np.concatenate([self._absent(x) for x in self.shared])
         center, scale = self.old.mean(axis=0), self.old.std(axis=0)
         point = pt.as_tensor(center)
@@ -254,3 +272,7 @@ class Update:
                 "the data. The unreliable draws are in this error's `result`.",
                 result,
             )
+
+
+def _same(old: xr.DataArray, data: TensorVariable) -> bool:
+    return np.array_equal(old.to_numpy().ravel(), draws.evaluate([data], {})[0].ravel())
