@@ -23,31 +23,30 @@ class Record(NamedTuple):
 
 def encode(batch: Batch) -> list[Record]:
     """The record of each run. It does not depend on the other runs in the batch."""
+    columns: Any = batch.columns
+    if batch.shapes is not None and all(column.dtype.kind != "U" for column in columns):
+        return _of_one_form(batch.layout, columns)
     records = []
-    for row in zip(*batch.columns, strict=True):
+    for row in zip(*columns, strict=True):
         # A column of text is as wide as its longest label, which this run may not have.
         arrays = [np.array(x.tolist()) if x.dtype.kind == "U" else x for x in row]
-        form = _form(batch.layout, tuple([(x.dtype, x.shape) for x in arrays]))
-        inputs = b"".join([np.asarray(x, x.dtype.newbyteorder("<")).tobytes() for x in arrays])
-        key = hashlib.blake2b(form.encode() + inputs, digest_size=16).digest()
-        records.append(Record(key, form, inputs))
+        records += _of_one_form(batch.layout, [np.asarray(x)[None] for x in arrays])
     return records
 
 
 def decode_inputs(form: str, blobs: list[bytes]) -> Batch:
     """The runs that some records of one form stand for."""
     description = json.loads(form)
-    fields = [(f"f{i}", x["type"], tuple(x["shape"])) for i, x in enumerate(description["inputs"])]
-    table = np.frombuffer(b"".join(blobs), np.dtype(fields), len(blobs))
+    table = np.frombuffer(b"".join(blobs), _row_type(description["inputs"]), len(blobs))
     names = [output["name"] for output in description["outputs"]]
     layout = Layout(
         names=tuple(x["name"] for x in description["inputs"]),
-        inputs=tuple(shape for *_, shape in fields),
+        inputs=tuple(tuple(x["shape"]) for x in description["inputs"]),
         outputs=tuple(tuple(output["shape"]) for output in description["outputs"]),
         positional=description["positional"],
         keys=None if None in names else tuple(names),
     )
-    return Batch(layout, [table[field].copy() for field, *_ in fields])
+    return Batch(layout, [table[field].copy() for field in table.dtype.names or ()])
 
 
 def decode_outputs(blobs: list[bytes | None], size: int) -> np.ndarray:
@@ -57,8 +56,28 @@ def decode_outputs(blobs: list[bytes | None], size: int) -> np.ndarray:
     return np.frombuffer(joined, OUTPUT).reshape(len(blobs), size)
 
 
+def _of_one_form(layout: Layout, columns: list[np.ndarray]) -> list[Record]:
+    form, row = _form(layout, tuple([(column.dtype, column.shape[1:]) for column in columns]))
+    table = np.empty(len(columns[0]), row)
+    for field, column in zip(row.names or (), columns, strict=True):
+        table[field] = column
+    data, width, records = table.tobytes(), row.itemsize, []
+    prefix = hashlib.blake2b(form.encode(), digest_size=16)
+    for run in range(len(table)):
+        digest, inputs = prefix.copy(), data[run * width : (run + 1) * width]
+        digest.update(inputs)
+        records.append(Record(digest.digest(), form, inputs))
+    return records
+
+
+def _row_type(inputs: list[dict[str, Any]]) -> np.dtype:
+    return np.dtype([(f"f{i}", x["type"], tuple(x["shape"])) for i, x in enumerate(inputs)])
+
+
 @lru_cache(maxsize=1024)
-def _form(layout: Layout, arrays: tuple[tuple[np.dtype, tuple[int, ...]], ...]) -> str:
+def _form(
+    layout: Layout, arrays: tuple[tuple[np.dtype, tuple[int, ...]], ...]
+) -> tuple[str, np.dtype]:
     shapes = output_shapes(layout, [shape for _, shape in arrays])
     keys: Any = layout.keys or [None] * len(shapes)
     inputs = [
@@ -66,4 +85,5 @@ def _form(layout: Layout, arrays: tuple[tuple[np.dtype, tuple[int, ...]], ...]) 
         for name, (dtype, shape) in zip(layout.names, arrays, strict=True)
     ]
     outputs = [{"name": key, "shape": shape} for key, shape in zip(keys, shapes, strict=True)]
-    return json.dumps({"inputs": inputs, "positional": layout.positional, "outputs": outputs})
+    form = json.dumps({"inputs": inputs, "positional": layout.positional, "outputs": outputs})
+    return form, _row_type(inputs)

@@ -183,6 +183,8 @@ class UMBridge:
 
 def _within(timeout: float | None, request: Callable[..., Any], *args: Any) -> Any:
     """UM-Bridge's client has no time limit and cannot be stopped, so a thread waits for it."""
+    if timeout is None and threading.current_thread() is threading.main_thread():
+        return request(*args)  # Ctrl-C reaches this thread by itself
     future: Future[Any] = Future()
     check, deadline = listen(), time.monotonic() + (timeout or math.inf)
 

@@ -62,37 +62,43 @@ class Shelf:
 
     def find(self, batch: Batch, records: Sequence[Record]) -> Outcome:
         """Those runs of a batch that have been made before."""
-        rows, blobs, failures = [], [], {}
+        known, rows, blobs, failures = {}, [], [], {}
         with self.database.connected() as connection:
-            number = self.number(connection)
-            for row, record in enumerate(records):
-                for outputs, failure in connection.execute(
-                    "SELECT outputs, failure FROM runs WHERE simulator = ? AND key = ?",
-                    (number, record.key),
+            for start in range(0, len(records), _PAGE):
+                keys = [record.key for record in records[start : start + _PAGE]]
+                for key, *answer in connection.execute(
+                    "SELECT key, outputs, failure FROM runs WHERE simulator = ? AND key IN "
+                    f"({', '.join('?' * len(keys))})",
+                    (self.number(connection), *keys),
                 ):
-                    if outputs is None:
-                        size = batch.offsets[row + 1] - batch.offsets[row]
-                        outputs, failures[row] = decode_outputs([None], size), Failure(failure)
-                    rows.append(row)
-                    blobs.append(outputs)
+                    known[key] = answer
+        for row, record in enumerate(records):
+            if record.key in known:
+                outputs, failure = known[record.key]
+                if outputs is None:
+                    size = batch.offsets[row + 1] - batch.offsets[row]
+                    outputs, failures[row] = decode_outputs([None], size), Failure(failure)
+                rows.append(row)
+                blobs.append(outputs)
         values = np.frombuffer(b"".join(blobs), OUTPUT)
         return Outcome(np.array(rows, int), values, np.zeros(len(rows)), failures, saved=True)
 
     def add(self, batch: Batch, outcome: Outcome) -> None:
         """Write the runs of an outcome, but for those that were cut short."""
         made = batch.take(outcome.rows)
-        values, rows = outcome.values.astype(OUTPUT, copy=False), []
+        values, rows = outcome.values.astype(OUTPUT, copy=False).tobytes(), []
+        edges, records = (OUTPUT.itemsize * made.offsets).tolist(), encode(made)
         with self.database.connected() as connection:
             number = self.number(connection)
-            for i, (key, form, inputs) in enumerate(encode(made)):
-                failure = outcome.failures.get(int(outcome.rows[i]))
+            used = dict.fromkeys(record.form for record in records)
+            forms = {form: self._id(connection, "forms", description=form) for form in used}
+            for i, (key, form, inputs) in enumerate(records):
+                failure = outcome.failures.get(outcome.rows.item(i))
                 if failure and not failure.lasting:
                     continue
-                outputs = values[made.offsets[i] : made.offsets[i + 1]].tobytes()
                 reason = failure and failure.reason.encode(errors="replace").decode()
-                answer = None if failure else outputs, reason
-                form_id = self._id(connection, "forms", description=form)
-                rows.append((number, key, form_id, inputs, *answer, outcome.seconds.item(i)))
+                answer = None if failure else values[edges[i] : edges[i + 1]], reason
+                rows.append((number, key, forms[form], inputs, *answer, outcome.seconds.item(i)))
             if precious := outcome.seconds.sum() > _PRECIOUS:
                 connection.execute("PRAGMA synchronous = FULL")
             # One statement is a transaction of its own, and keeps other writers waiting less long.
