@@ -10,8 +10,9 @@ from scipy import special, stats
 
 import pymc_multilevel as pmm
 from pymc_multilevel.cases import nasa
-from pymc_multilevel.distributions.push_forward_inputs import UNCOMPILED
 from support import QUIET
+
+UNCOMPILED = pytensor.compile.Mode("py", None)
 
 
 def point(**changes):

@@ -9,8 +9,8 @@ from scipy import special, stats
 
 import pymc_multilevel as pmm
 from pymc_multilevel.distributions.families import Family
-from pymc_multilevel.distributions.push_forward_inputs import UNCOMPILED
 from pymc_multilevel.forward.graph import simulator_calls
+from pymc_multilevel.forward.interpreter import Interpreter
 
 N, LN, U = pm.Normal.dist, pm.LogNormal.dist, pm.Uniform.dist
 normal = stats.norm.pdf
@@ -30,11 +30,7 @@ def build(function, inputs, y, signature=None, **options):
         variable = pmm.PushForward("y", forward, inputs(s), observed=y, **options)
     (logp,), (value,) = model.logp(variable, sum=False), model.value_vars
     outputs = [logp] if options.get("fresh") else [logp, pt.grad(logp.sum(), value)]
-    return (
-        np.errstate(all="ignore")(pytensor.function([value], outputs, UNCOMPILED)),
-        forward,
-        model,
-    )
+    return Interpreter([value], outputs), forward, model
 
 
 def assert_matches(function, exact, tolerance=0.1, slope=0.5, at=(1.0, 1.1)):
@@ -138,7 +134,7 @@ APPROXIMATE = {
 def draw(function, inputs, count=30):
     arguments = {}
     for seed, (key, dist) in enumerate(inputs(1.0).items()):
-        x = pm.draw(dist, count, random_seed=seed, mode=UNCOMPILED)
+        x = pm.draw(dist, count, random_seed=seed, mode=pytensor.compile.Mode("py", None))
         arguments |= dict(zip(key, x.T, strict=True)) if isinstance(key, tuple) else {key: x}
     return function(**arguments)
 
@@ -156,6 +152,18 @@ def test_folds_and_edges_meet_the_tolerance(case):
     function, inputs, exact = APPROXIMATE[case]
     y = draw(function, inputs)
     assert_matches(build(function, inputs, y)[0], lambda s: exact(y, s))
+
+
+def test_many_observations_get_a_finer_rule():
+    def exact(y, s):
+        return special.logsumexp(stats.norm.logpdf(y[:, None] - (s * z) ** 2, 0, 0.5) - z**2 / 2, 1)
+
+    (function, inputs, _), z = APPROXIMATE["fold"], np.linspace(-7, 7, 701)
+    y = draw(function, inputs, 3000)
+    logp = build(function, inputs, y)[0]
+    # The posterior sd of s is about 0.02, so this is how far the posterior moves, in sds.
+    errors = [(logp(s)[0] - exact(y, s)).sum() for s in (1, 1.02, 1.04)]
+    assert np.abs(np.diff(errors)).max() < 0.05
 
 
 @pytest.mark.parametrize("case", ["fold", "hard edge"])
@@ -324,9 +332,7 @@ def test_quantiles_have_gradients_in_every_parameter(dist, exact):
     s, z = pt.scalar(), np.linspace(-2, 3, 6)[:, None]
     family, params, _ = Family.of(dist(s))
     (x,) = family.from_scores([z], params)
-    function = pytensor.function([s], [x, pt.grad(x.sum(), s)], UNCOMPILED)
-    with np.errstate(all="ignore"):
-        value, slope = function(1.0)
+    value, slope = Interpreter([s], [x, pt.grad(x.sum(), s)])(1.0)
     below, at, above = (exact(s).ppf(special.ndtr(z)) for s in (1 - 1e-5, 1, 1 + 1e-5))
     np.testing.assert_allclose(value, at, rtol=1e-4, atol=1e-9)
     assert slope == pytest.approx((above - below).sum() / 2e-5, rel=1e-3)

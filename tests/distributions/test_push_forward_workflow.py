@@ -1,14 +1,17 @@
 """PushForward in PyMC's workflow, and the input that it refuses."""
 
+import shutil
+
 import arviz as az
 import cloudpickle
 import numpy as np
 import pymc as pm
+import pytensor
 import pytest
 from scipy import stats
 
 import pymc_multilevel as pmm
-from pymc_multilevel.distributions.push_forward_inputs import UNCOMPILED
+from pymc_multilevel.forward.interpreter import Interpreter, evaluate
 from support import QUIET, assert_mean
 
 N = pm.Normal.dist
@@ -71,7 +74,7 @@ def test_a_bare_distribution_runs_nothing_until_it_is_used():
     dist = pmm.PushForward.dist(forward, {"a": N(0, 3), "b": N(1, 4)})
     assert forward.runs == 0
     assert pm.draw(dist, random_seed=1, mode="FAST_COMPILE").shape == ()
-    np.testing.assert_allclose(pm.logp(dist, y).eval(mode=UNCOMPILED), stats.norm(1, 5).logpdf(y))
+    np.testing.assert_allclose(evaluate(pm.logp(dist, y)), stats.norm(1, 5).logpdf(y))
 
 
 def test_new_data_and_conditions_through_set_data():
@@ -172,8 +175,25 @@ def test_an_observation_is_impossible_only_if_no_parameter_value_gives_it():
 def test_a_surrogate_stands_in_for_the_simulator():
     x = np.random.default_rng(0).normal(size=(40, 2))
     chaos = pmm.fit_chaos(x, 3 * x[:, 0] + 4 * x[:, 1], {"a": stats.norm(), "b": stats.norm()})
-    logp = pm.logp(pmm.PushForward.dist(chaos, BOTH), 2.0).eval(mode=UNCOMPILED)
+    logp = evaluate(pm.logp(pmm.PushForward.dist(chaos, BOTH), 2.0))
     assert logp == pytest.approx(stats.norm(0, 5).logpdf(2))
+
+
+@pytest.mark.skipif(not shutil.which("awk"), reason="needs awk")
+def test_an_external_program_that_prints_six_digits():
+    program = pmm.Program(
+        ["awk", '{printf "%.6g", $1 / $2}', "deck.txt"],
+        templates={"deck.txt": "{{load}} {{stiffness}}"},
+        read=lambda folder: float((folder / "stdout.txt").read_text()),
+    )
+    with pm.Model() as model:
+        stiffness = pm.LogNormal.dist(pm.Normal("mu"), 0.8)
+        inputs = {"load": pm.LogNormal.dist(0, 0.6), "stiffness": stiffness}
+        pmm.PushForward("y", program, inputs, observed=Y)
+    logp, (mu,) = model.datalogp, model.value_vars
+    value, slope = Interpreter([mu], [logp, pytensor.grad(logp, mu)])(-0.2)
+    assert value == pytest.approx(stats.lognorm(1, scale=np.exp(0.2)).logpdf(Y).sum(), abs=1e-3)
+    assert slope == pytest.approx((0.2 - np.log(Y)).sum(), abs=0.05)
 
 
 def test_smc_weighs_two_modes():

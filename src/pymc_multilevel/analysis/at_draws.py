@@ -10,7 +10,7 @@ from pytensor.tensor import TensorVariable
 
 from .._compat import Draws, group
 from ..distributions.push_forward import logp_under
-from ..distributions.push_forward_inputs import UNCOMPILED
+from ..forward.interpreter import Interpreter
 from ..numerics.density_rules import Rule
 
 
@@ -31,7 +31,6 @@ class Sample:
         }
         self.size = len(picks)
 
-    @np.errstate(all="ignore")
     def evaluate(self, graphs: Sequence[TensorVariable], draws: Any = None) -> list[list[Any]]:
         """The values of graphs of the model's variables, at all the draws or the chosen ones."""
         model = self.model
@@ -39,20 +38,16 @@ class Sample:
         known = dict(zip(model.free_RVs, inputs, strict=True))
         known |= {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
         outputs = clone_replace(list(graphs), known, rebuild_strict=False)
-        function = pm.compile(inputs, outputs, mode=UNCOMPILED, on_unused_input="ignore")
-        return [
-            function(
-                *[
-                    np.asarray(v[i], x.dtype)
-                    for v, x in zip(self.values.values(), inputs, strict=True)
-                ]
-            )
-            for i in (range(self.size) if draws is None else draws)
-        ]
+        function = Interpreter(inputs, outputs)
+        chosen = range(self.size) if draws is None else draws
+        return [function(*[x[i] for x in self.values.values()]) for i in chosen]
 
-    def log_likelihoods(self, rv: TensorVariable, rules: Sequence[Rule]) -> np.ndarray:
+    def log_likelihoods(
+        self, rv: TensorVariable, rules: Sequence[Rule], draws: Any = None
+    ) -> np.ndarray:
         """The summed log-density of a `PushForward` variable, of shape (draws, rules)."""
-        return np.array(self.evaluate([logp_under(rv, rv, rule).sum() for rule in rules]))
+        graphs = [logp_under(rv, rv, rule).sum() for rule in rules]
+        return np.reshape(self.evaluate(graphs, draws), (-1, len(rules)))
 
     def scalars(self) -> dict[str, np.ndarray]:
         """The draws of each element of each variable, under names such as ``x[3]``."""

@@ -10,18 +10,19 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.shape_utils import rv_size_is_none
-from pymc.logprob.abstract import _logprob
 from pymc.pytensorf import convert_observed_data, normalize_rng_param
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
+from .._compat import register_logprob
+from ..forward.interpreter import evaluate
 from ..forward.model import ForwardModel, as_forward
 from ..numerics.density_rules import Rule
 from .noise import Noise
 from .priors import is_prior, register
 from .push_forward_density import log_density
-from .push_forward_inputs import UNCOMPILED, Propagation, sort_inputs
+from .push_forward_inputs import Propagation, sort_inputs
 from .push_forward_tuning import Options, tune
 
 
@@ -90,7 +91,7 @@ def push_forwards(model: pm.Model) -> list[TensorVariable]:
     return [rv for rv in model.basic_RVs if isinstance(rv.owner.op, PushForwardRV)]
 
 
-@_logprob.register(PushForwardRV)
+@register_logprob(PushForwardRV)
 def _logp(op: PushForwardRV, values: Any, rng: Any, size: Any, *params: Any, **_: Any) -> Any:
     likelihood = op.likelihood
     return log_density(likelihood.propagation.with_tensors(params), likelihood.rule, values[0])
@@ -204,7 +205,7 @@ class PushForward(pm.distributions.Continuous):
 def _as_data(name: str, observed: Any) -> np.ndarray:
     data = convert_observed_data(observed)
     if isinstance(data, Variable):
-        data = data.eval(mode=UNCOMPILED)
+        data = evaluate(data)
     data = np.ma.filled(np.ma.asarray(data, dtype=float), np.nan)
     if not data.size:
         raise ValueError(f"{name!r} has no observations. Leave `observed` out to draw from it.")

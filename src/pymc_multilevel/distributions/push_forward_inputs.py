@@ -8,19 +8,16 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.logprob.abstract import MeasurableOp
-from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor import TensorVariable
 
 from ..forward.arguments import as_argument
-from ..forward.op import shape_of
+from ..forward.interpreter import evaluate
+from ..forward.shapes import shape_of
 from ..simulation.batch import Ragged
 from ..simulation.signature import parse
 from .families import Family
-
-#: For graphs that are evaluated a few times: compiling them would take longer.
-UNCOMPILED = Mode(linker="py", optimizer=None)
 
 
 @dataclass(frozen=True)
@@ -235,7 +232,7 @@ def _by_experiment(name: str, value: Any, core: int) -> Any:
     if isinstance(value, Ragged):
         raise ValueError(f"{name} is ragged. Give one PushForward to each length of output.")
     if isinstance(value, Variable) and all(isinstance(x, Constant) for x in graph_inputs([value])):
-        value = np.asarray(value.eval(mode=UNCOMPILED))
+        value = evaluate(value)
     while value.ndim > core + 1 and _is_shared(value):
         value = value[0]
     if value.ndim > core + 1:

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor
 from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.utils import ParameterValueError
+from pytensor.compile.mode import Mode
 from pytensor.graph.traversal import ancestors
 from scipy.optimize import differential_evolution
 
 from ..errors import SimulatorError
+from ..forward.interpreter import Interpreter, evaluate
 from ..numerics.designs import normal_sobol
 from ..numerics.quantiles import LIMIT
-from .push_forward_inputs import UNCOMPILED, Propagation
+from .push_forward_inputs import Propagation
 
 _POPULATION = 16
 #: A rule is tried at this many parameter values, and at no more than ``_ROWS`` conditions.
@@ -33,7 +34,6 @@ class Pilot:
         variables = [rv for rv in model.free_RVs if rv in graph]
         points = _prior_points(model, variables)
         self.shapes = [x.shape for x in points[0]]
-        self.types = [x.dtype for x in points[0]]
         self.population = np.array([np.concatenate([[], *map(np.ravel, p)]) for p in points])
         outputs = model.replace_rvs_by_values(propagation.tensors)
         if variables:
@@ -45,7 +45,7 @@ class Pilot:
             )
             outputs.append(sum(term.sum() for term in terms))
         values = [model.rvs_to_values[rv] for rv in variables]
-        self._function = pytensor.function(values, outputs, UNCOMPILED, on_unused_input="ignore")
+        self._function = Interpreter(values, outputs)
         self.population = self.population[[self.bind(x) is not None for x in self.population]]
         if not len(self.population):
             raise ValueError(
@@ -56,9 +56,7 @@ class Pilot:
     def bind(self, vector: np.ndarray) -> tuple[Propagation, float] | None:
         """The inputs as arrays and the log-prior at a vector, or None if it is not allowed."""
         parts = np.split(vector, np.cumsum([int(np.prod(shape)) for shape in self.shapes]))
-        point = [
-            x.reshape(s).astype(t) for x, s, t in zip(parts, self.shapes, self.types, strict=False)
-        ]
+        point = [x.reshape(shape) for x, shape in zip(parts, self.shapes, strict=False)]
         try:
             results = self._function(*point)
         except (ParameterValueError, np.linalg.LinAlgError):
@@ -191,11 +189,6 @@ def simulate(propagation: Propagation, scores: np.ndarray) -> np.ndarray:
     return np.broadcast_to(outputs, (len(scores), propagation.experiments, propagation.m))
 
 
-def evaluate(graph: Any) -> np.ndarray:
-    """The value of a graph of constants, with NaN for invalid parameters."""
-    return pm.compile([], graph, mode=UNCOMPILED)()
-
-
 def usable_rows(name: str, rows: Propagation, outputs: np.ndarray) -> np.ndarray:
     """The rows in which the outputs (points, rows, m) have a density; raises if none has."""
     reasons = [_defect(rows.take(np.array([i])), outputs[:, i]) for i in range(outputs.shape[1])]
@@ -249,7 +242,7 @@ def _prior_points(model: pm.Model, variables: Sequence[Any]) -> list[list[np.nda
         transform = model.rvs_to_transforms[rv]
         values.append(transform.forward(rv, *rv.owner.inputs) if transform else rv)
     try:
-        draw = pm.compile([], values, mode=UNCOMPILED, random_seed=0)
+        draw = pm.compile([], values, mode=Mode("py", None), random_seed=0)
         return [draw() for _ in range(_POPULATION)]
     except NotImplementedError:
         start, rng = model.initial_point(0), np.random.default_rng(0)

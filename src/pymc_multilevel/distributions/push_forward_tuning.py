@@ -10,13 +10,15 @@ import pymc as pm
 from pytensor.graph.basic import Variable
 
 from ..errors import FidelityError
+from ..forward.interpreter import evaluate
 from ..numerics.density_rules import Rule
 from ..numerics.designs import normal_sobol
+from ..numerics.memory import require_memory
 from ..numerics.rule_choice import MOST_SOLVED, Chooser, Outcome, Request
 from ..simulation.signature import suggest
 from .push_forward_density import log_density
 from .push_forward_inputs import Propagation
-from .push_forward_pilot import Pilot, evaluate, simulate, usable_rows
+from .push_forward_pilot import Pilot, simulate, usable_rows
 
 _log = logging.getLogger("pymc_multilevel")
 
@@ -116,14 +118,15 @@ def tune(
         pilot.refuse_unreachable(data, anchors[0])
     if options.bandwidth is not None or options.fresh:
         rule = Rule("kde", options.points or 4096, bandwidth=options.bandwidth, fresh=options.fresh)
-        return _affordable(name, rule, groups)
+        return _affordable(name, rule, propagation, groups)
 
     def try_rule(rule: Rule, picks: np.ndarray, y: np.ndarray) -> np.ndarray:
         return evaluate(log_density(rows.take(picks), rule, y if rows.support else y[..., 0]))
 
-    # Errors of single observations add up like independent ones, until the posterior is so
-    # narrow that they are nearly constant over it.
-    scale = np.sqrt(np.clip(0 if data is None else len(data), 25, 100))
+    # Errors of single observations add up like independent ones. Over a narrow posterior only
+    # their part along the score counts, which was at most half on the problems tried.
+    size = 0 if data is None else len(data)
+    scale = np.sqrt(max(np.clip(size, 25, 100), size / 4))
     sources = [propagation.locate(i)[0] for i in range(len(propagation.labels))]
     request = Request(
         method=options.method,
@@ -148,16 +151,23 @@ def tune(
             raise FidelityError(message, rule)
         _log.warning(message)
     _log.info("%s: %s", name, rule.describe(labels))
-    return _affordable(name, rule, groups)
+    return _affordable(name, rule, propagation, groups)
 
 
-def _affordable(name: str, rule: Rule, groups: int) -> Rule:
+def _affordable(name: str, rule: Rule, propagation: Propagation, groups: int) -> Rule:
+    """The rule, if one batch of it for so many sets of conditions is within the limits."""
+    advice = (
+        "Lower `points`, raise `tolerance`, or round the conditions so that experiments share them."
+    )
     if rule.runs * groups > MOST_BATCH:
         raise ValueError(
             f"One likelihood of {name!r} would take {rule.runs:,} runs for each of {groups:,} sets "
-            f"of conditions, and the limit is {MOST_BATCH:,} in all. Lower `points`, raise "
-            "`tolerance`, or round the conditions so that experiments share them."
+            f"of conditions, and the limit is {MOST_BATCH:,} in all. {advice}"
         )
+    what = f"One likelihood of {name!r}, in {rule.runs * groups:,} runs,"
+    # The inputs and outputs, each also moved along every input for the gradient.
+    width = len(propagation.all_labels) + propagation.m
+    require_memory(rule.runs * groups * width**2, what, advice)
     return rule
 
 

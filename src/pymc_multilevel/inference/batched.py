@@ -1,10 +1,9 @@
 """Evaluating a graph that was written for one point at many points in one call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
 from pymc.logprob.utils import local_check_parameter_to_ninf_switch
 from pytensor.compile.mode import Mode
@@ -14,9 +13,10 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.basic import in2out
 from pytensor.tensor import TensorVariable
 
+from ..forward.interpreter import Interpreter
+
 #: On a batch NumPy is fast enough, and a whole fit takes less time than compiling would.
 NUMPY = Mode(linker="py", optimizer="fast_compile").including("canonicalize", "stabilize")
-_AS_IT_IS = Mode(linker="py", optimizer="merge")
 
 
 def _keep_shape(old: Variable, new: Variable) -> Variable:
@@ -36,7 +36,7 @@ class Batched:
         self.point, self.outputs, self.rows = point, list(outputs), rows
 
     @cached_property
-    def _function(self) -> Callable[[np.ndarray], list[np.ndarray]]:
+    def _function(self) -> Interpreter:
         # A bad parameter must reject its own point only, so its check goes before vectorising.
         graph = FunctionGraph(outputs=self.outputs, clone=True, copy_inputs=False)
         in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
@@ -55,9 +55,8 @@ class Batched:
             new if new.ndim > old.ndim else pt.broadcast_to(new, (points.shape[0], *new.shape))
             for new, old in zip(many, graph.outputs, strict=True)
         ]
-        return pytensor.function([points], many, mode=_AS_IT_IS, on_unused_input="ignore")
+        return Interpreter([points], many)
 
-    @np.errstate(all="ignore")
     def __call__(self, points: np.ndarray) -> list[np.ndarray]:
         blocks = np.split(points, range(self.rows, len(points), self.rows))
         return [np.concatenate(parts) for parts in zip(*map(self._function, blocks), strict=True)]
