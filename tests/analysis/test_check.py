@@ -85,6 +85,18 @@ def test_an_exact_likelihood_has_no_error_and_a_poor_rule_fails():
     assert poor["likelihood of y"].status == "fail"
 
 
+def test_the_check_is_frugal_where_the_verdict_is_plain_or_the_simulator_slow():
+    model, emulated = noise_free()[0], result(simulator_runs=500, emulation_error=0.05)
+    free, asked = (pmm.check(emulated, model=model, draws=draws) for draws in (None, 16))
+    assert (free.runs, free.ok) == (0, True)
+    assert "where it was chosen" in free["likelihood of y"].text
+    assert "Under a finer rule" in asked["likelihood of y"].text
+    assert asked.runs < pmm.check(result(), model=model).runs < 1.1 * asked.runs
+    # Nobody has measured a rule that was given.
+    given = pmm.check(emulated, model=noise_free(solve_for="b", points=16)[0])
+    assert given["likelihood of y"].status == "fail"
+
+
 def test_the_error_of_a_wide_bandwidth_is_the_known_one():
     # A bandwidth h turns the log-likelihood into -n (mu - mean)^2 / 2 / (1 + h^2).
     finding = pmm.check(result(), model=noise_free(bandwidth=1.0)[0], draws=100)["likelihood of y"]

@@ -14,10 +14,12 @@ from pytensor.tensor import TensorVariable
 from .._compat import Draws, group
 from ..distributions.push_forward import logp_under, push_forwards
 from ..forward.graph import simulator_calls
-from ..simulation.ledger import FAILURES, RUNS
+from ..inference.fit import require_tolerance
 from .at_draws import Sample, posterior_of, spread
 
 OK, CAUTION, FAIL = "ok", "caution", "fail"
+_FIRST_DRAWS, _DRAWS = 16, 64
+_REFINE = "Leave `method`, `points` and `bandwidth` at their defaults, and lower `tolerance`."
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def check(
     idata: Draws,
     model: pm.Model | None = None,
     *,
-    draws: int = 64,
+    draws: int | None = None,
     tolerance: float = 0.1,
     random_seed: int | None = 0,
 ) -> Report:
@@ -88,9 +90,11 @@ def check(
         The result of any sampler.
     model : pymc.Model, optional
         By default, that of the enclosing ``with`` block.
-    draws : int
+    draws : int, optional
         The number of draws at which a `PushForward` is evaluated again. Each costs about seven
-        times the runs of one likelihood.
+        times the runs of one likelihood. By default 16, and 64 if those leave the verdict open.
+        The result of `sample_emulated` stands for a slow simulator, so there the default makes
+        no run, and reports the errors that were measured before and during sampling.
     tolerance : float
         The error, in posterior sds, that passes. Beyond twice as much, the check fails.
     random_seed : int, optional
@@ -113,22 +117,28 @@ def check(
     (True, 0.0)
     """
     model = pm.modelcontext(model)
-    sample, approximate = Sample(idata, model, draws), push_forwards(model)
+    require_tolerance(tolerance)
+    sample = Sample(idata, model, _DRAWS if draws is None else draws)
+    approximate, attributes = push_forwards(model), group(idata).attrs
+    emulated = "emulation_error" in attributes
     densities = [logp_under(rv, rv, rv.owner.op.likelihood.rule) for rv in approximate]
     calls = simulator_calls([*model.basic_RVs, *model.potentials, *densities])
     simulators = list(dict.fromkeys(call.op.evaluator.simulator for call in calls))
-    before = sum(int(simulator.ledger.cells[RUNS]) for simulator in simulators)
+    before = sum(simulator.runs for simulator in simulators)
 
     # Rules are tuned on the scrambles with small seeds.
     seed = int(np.random.default_rng(random_seed).integers(2**10, 2**31))
-    findings = [
-        *_convergence(idata, model),
-        *map(_failures, simulators),
-        *(line for simulator in simulators for line in _gradient(simulator, calls, sample)),
-        *(_fidelity(rv, sample, seed, tolerance) for rv in approximate),
-        *_emulation(group(idata).attrs, tolerance),
-    ]
-    after = sum(int(simulator.ledger.cells[RUNS]) for simulator in simulators)
+    findings = [*_convergence(idata, model), *map(_failures, simulators)]
+    if not emulated:  # that sampler uses no derivative of the simulator
+        findings += [line for each in simulators for line in _gradient(each, calls, sample)]
+    for rv in approximate:
+        if emulated and draws is None and np.isfinite(rv.owner.op.likelihood.rule.error):
+            findings.append(_as_chosen(rv, tolerance))
+        else:
+            findings.append(_fidelity(rv, sample, seed, tolerance, thorough=draws is not None))
+    if emulated:
+        findings.append(_emulation(attributes, tolerance))
+    after = sum(simulator.runs for simulator in simulators)
     return Report(tuple(findings), after - before)
 
 
@@ -175,10 +185,12 @@ def _worst(diagnostics: Any, sign: int) -> tuple[float, str]:
 
 
 def _failures(simulator: Any) -> Finding:
-    failures, runs = (int(simulator.ledger.cells[cell]) for cell in (FAILURES, RUNS))
+    failures, stored = simulator.failures, simulator.stored_failures
     advice = "Those inputs have zero likelihood: make sure that they are truly impossible."
-    text = f"{failures:,} of {runs:,} runs"
-    return _judge(f"failed runs of {simulator.name}", failures, (0, np.inf), text, advice)
+    text = f"{failures:,} of {simulator.runs:,} runs" + f", and {stored:,} in the store" * bool(
+        stored
+    )
+    return _judge(f"failed runs of {simulator.name}", failures + stored, (0, np.inf), text, advice)
 
 
 def _gradient(simulator: Any, calls: Sequence[Apply], sample: Sample) -> Iterator[Finding]:
@@ -211,17 +223,26 @@ def _gradient(simulator: Any, calls: Sequence[Apply], sample: Sample) -> Iterato
         )
 
 
-def _fidelity(rv: TensorVariable, sample: Sample, seed: int, tolerance: float) -> Finding:
-    likelihood = rv.owner.op.likelihood
-    own, finer = sample.log_likelihoods(rv, [likelihood.rule, likelihood.rule.finer(seed)]).T
-    with np.errstate(invalid="ignore"):
-        change = finer - own
+def _fidelity(
+    rv: TensorVariable, sample: Sample, seed: int, tolerance: float, thorough: bool
+) -> Finding:
+    likelihood, draws = rv.owner.op.likelihood, np.arange(sample.size)
+    rules, change = [likelihood.rule, likelihood.rule.finer(seed)], np.zeros(sample.size)
+    first = draws if thorough else draws[:: -(-sample.size // _FIRST_DRAWS)]
+    for chosen in first, np.setdiff1d(draws, first):
+        own, finer = sample.log_likelihoods(rv, rules, chosen).T
+        with np.errstate(invalid="ignore"):
+            change[chosen] = finer - own
+        if spread(change[first]) < tolerance / 4:
+            draws = first
+            break
+    change = change[draws]
     error, text = spread(change), f"By {likelihood.describe()}. "
     if np.isfinite(error):
         shifts = {
-            name: abs(np.cov(x, change)[0, 1] / x.std(ddof=1))
+            name: abs(np.cov(x[draws], change)[0, 1] / x[draws].std(ddof=1))
             for name, x in sample.scalars().items()
-            if np.ptp(x)
+            if np.ptp(x[draws])
         }
         text += f"Under a finer rule, posterior means could move by up to {error:.2g} sd"
         if shifts:
@@ -229,13 +250,21 @@ def _fidelity(rv: TensorVariable, sample: Sample, seed: int, tolerance: float) -
             text += f"; that of {name} moves most, by {shifts[name]:.1g}"
     else:
         text += "It, or a finer rule, gives zero likelihood at some draws"
-    advice = "Leave `method`, `points` and `bandwidth` at their defaults, and lower `tolerance`."
-    return _judge(f"likelihood of {rv.name}", error, (tolerance, 2 * tolerance), text, advice)
+    return _judge(f"likelihood of {rv.name}", error, (tolerance, 2 * tolerance), text, _REFINE)
 
 
-def _emulation(attributes: Any, tolerance: float) -> Iterator[Finding]:
-    if "emulation_error" in attributes:
-        error, runs = float(attributes["emulation_error"]), int(attributes["simulator_runs"])
-        text = f"After {runs:,} runs, posterior means could be off by up to {error:.2g} sd"
-        advice = "Call pmm.sample_emulated with a lower `tolerance` or a higher `max_runs`."
-        yield _judge("emulation", error, (tolerance, 2 * tolerance), text, advice)
+def _as_chosen(rv: TensorVariable, tolerance: float) -> Finding:
+    rule = rv.owner.op.likelihood.rule
+    text = (
+        f"By {rv.owner.op.likelihood.describe()}, whose error was {rule.error:.2g} where it was "
+        f"chosen. `draws=16` measures it over the posterior, in about "
+        f"{16 * (rule.runs + rule.finer(0).runs):,} runs per set of conditions"
+    )
+    return _judge(f"likelihood of {rv.name}", rule.error, (tolerance, 2 * tolerance), text, _REFINE)
+
+
+def _emulation(attributes: Any, tolerance: float) -> Finding:
+    error, runs = float(attributes["emulation_error"]), int(attributes["simulator_runs"])
+    text = f"After {runs:,} runs, posterior means could be off by up to {error:.2g} sd"
+    advice = "Call pmm.sample_emulated with a lower `tolerance` or a higher `max_runs`."
+    return _judge("emulation", error, (tolerance, 2 * tolerance), text, advice)
