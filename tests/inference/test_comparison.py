@@ -4,11 +4,11 @@ import numpy as np
 import pymc as pm
 import pytest
 import xarray as xr
-from scipy import signal, stats
+from scipy import integrate, signal, stats
 
 import pymc_multilevel as pmm
 from pymc_multilevel._compat import from_groups
-from support import assert_mean
+from support import QUIET, assert_mean
 
 COUNTS = np.random.default_rng(0).poisson(3.0, 80)
 
@@ -38,6 +38,25 @@ def test_bridge_matches_the_closed_form(rates):
     assert 0.7 < z.std() < 1.4
     assert fit.evaluations == 2 * 4000
     assert np.isin(fit.sample(10)["posterior"]["rate"].values.round(9), draws.round(9)).all()
+
+
+def test_bridge_on_a_hierarchy_sampled_by_nuts():
+    rng = np.random.default_rng(0)
+    y = rng.normal(rng.normal(1.0, 0.7, 40), 0.3)
+    forward = pmm.ForwardModel(lambda x: np.log(x), vectorized=True)
+    with pm.Model() as model:
+        x = pm.LogNormal("x", pm.Normal("mu", 0, 2), pm.HalfNormal("tau"), shape=40)
+        pm.Normal("y", forward(x), 0.3, observed=y)
+        sampler = {"nuts_sampler": "pymc", **QUIET}
+        idata = pm.sample(600, tune=300, chains=2, cores=1, random_seed=1, **sampler)
+    fit = pmm.fit_bridge(idata, model, random_seed=1)
+
+    def joint(tau):
+        cov = 4 + (tau**2 + 0.09) * np.eye(40)
+        return stats.multivariate_normal(cov=cov).pdf(y) * stats.halfnorm.pdf(tau)
+
+    exact = np.log(integrate.quad(joint, 0.2, 2, epsabs=0)[0])
+    assert abs(fit.log_evidence - exact) < 4 * fit.log_evidence_error < 0.2
 
 
 def test_bridge_refuses_what_it_cannot_trust(rates):

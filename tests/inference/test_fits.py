@@ -91,6 +91,8 @@ def test_draws_are_what_pm_sample_returns(linear):
     assert np.array_equal(again["k"], posterior["k"])
     with pytest.raises(ValueError, match="draws must be"):
         linear[0].sample(0)
+    with pytest.raises(MemoryError, match="1,000,000,000,000 draws would take about"):
+        linear[0].sample(10**12)
     with pytest.raises(ValueError, match="no variable 'q'"):
         linear[0].sample(1, var_names=["q"])
 

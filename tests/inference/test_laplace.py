@@ -4,6 +4,7 @@ import pytest
 from scipy import optimize, stats
 
 import pymc_multilevel as pmm
+from support import assert_mean
 
 
 @pytest.mark.parametrize("digits", [16, 6])
@@ -20,15 +21,22 @@ def test_mode_and_curvature_through_a_black_box(digits):
     assert fit.log_evidence == pytest.approx(height + np.log(2 * np.pi / curvature) / 2, abs=0.005)
 
 
-def test_the_error_estimate_is_the_true_error():
+def test_the_error_is_measured_truly_and_by_default_corrected():
     with pm.Model():
         pm.Poisson("y", pm.LogNormal("rate", 0.0, 2.0), observed=3)
-        fit = pmm.fit_laplace(random_seed=1)
+        fit, default = pmm.fit_laplace(tolerance=1, random_seed=1), pmm.fit_laplace(random_seed=1)
     u = np.linspace(-10, 5, 3001)
     weights = stats.norm.pdf(u, 0, 2) * stats.poisson.pmf(3, np.exp(u)) * (u[1] - u[0])
     missed = abs(fit.mean["rate"] - np.average(np.exp(u), weights=weights))
     assert fit.mean_error["rate"] == pytest.approx(missed, rel=0.3)
     assert abs(fit.log_evidence - np.log(weights.sum())) < 1.5 * fit.log_evidence_error < 0.1
+
+    assert (fit.corrected, default.corrected) == (False, True)
+    assert missed > 0.1 * fit.sd["rate"]
+    mean = np.average(np.exp(u), weights=weights)
+    assert default.mean["rate"] == pytest.approx(mean, abs=0.03 * default.sd["rate"])
+    assert default.mode["rate"] == fit.mode["rate"]
+    assert_mean(default.sample(4000, random_seed=1)["posterior"]["rate"], mean)
 
 
 def test_many_experiments_need_few_runs_each():

@@ -4,6 +4,7 @@ import pytest
 from scipy import integrate, stats
 
 import pymc_multilevel as pmm
+from without_mcmc_problems import Answer, gauss_legendre
 
 # The data of Nagel (2017), sections 8.5.1 and 8.5.2. The expected values are by quadrature.
 KNOWN_SD = [8.78, 4.05, 12.58, 3.60, 11.05, 8.70, 20.80, 1.23, 19.36, 12.07]
@@ -46,6 +47,25 @@ def test_table_8_3_with_marginals(reference):
         fit.marginal("tau")
     with pytest.raises(TypeError, match="takes 1 array"):
         fit.marginal("mu")(1.0, 2.0)
+
+
+def test_a_stored_surrogate_in_place_of_the_simulator(tmp_path):
+    def decay(a, k):
+        return a[..., None] * np.exp(-k[..., None] * np.arange(3.0))
+
+    marginals, y = {"a": stats.uniform(1, 1), "k": stats.uniform(0, 1)}, [1.9, 1.0, 0.7]
+    x = [1, 0] + np.random.default_rng(0).random((100, 2))
+    pmm.fit_chaos(x, decay(*x.T), marginals).save(tmp_path / "decay.nc")
+    chaos = pmm.Chaos.load(tmp_path / "decay.nc")
+    with pm.Model():
+        pm.Normal("y", chaos(a=pm.Uniform("a", 1, 2), k=pm.Uniform("k")), 0.1, observed=y)
+        fit = pmm.fit_spectral(random_seed=1)
+    exact = gauss_legendre(
+        lambda x: stats.norm.logpdf(y, decay(*x.T), 0.1).sum(axis=1), (1, 2), (0, 1)
+    )
+    table = fit.summary()
+    assert max(exact.errors(Answer(fit.log_evidence, table["mean"], table["sd"]))) < 0.003
+    assert fit.runs == 0
 
 
 def test_marginals_of_correlated_lognormals():

@@ -6,6 +6,7 @@ from scipy import stats
 
 import pymc_multilevel as pmm
 from support import assert_mean
+from without_mcmc_problems import banana
 
 
 @pytest.mark.parametrize("bent", [0, 1])
@@ -23,12 +24,21 @@ def test_a_banana_in_either_order(bent):
     assert fit.evaluations < 3000
 
 
+@pytest.mark.parametrize(("method", "seed"), [(pmm.fit_transport, 8), (pmm.fit_spectral, 3)])
+def test_the_tips_of_a_thin_banana_count_in_the_error(method, seed):
+    """With these seeds the first map to fit the bulk leaves the arms."""
+    problem = banana()
+    fit, exact = method(problem.model, random_seed=seed), problem.reference()
+    assert abs(fit.sd["b"] - exact.sd[1]) < 0.003 * exact.sd[1]
+
+
 def test_weights_correct_what_the_map_cannot_follow():
     with pm.Model():
         pm.Potential("cut", pt.switch(pm.Normal("x") > 0.5, 0.0, -np.inf))
         fit = pmm.fit_transport(random_seed=1)
     exact = stats.truncnorm(0.5, np.inf)
-    assert fit.log_evidence == pytest.approx(stats.norm.logsf(0.5), abs=0.015)
+    assert fit.log_evidence == pytest.approx(0.0, abs=0.015)
+    assert fit.constraint_probability == pytest.approx(stats.norm.sf(0.5), rel=0.005)
     assert [fit.mean["x"], fit.sd["x"]] == pytest.approx([exact.mean(), exact.std()], abs=0.008)
     draws = fit.sample(4000, random_seed=1)["posterior"]["x"]
     assert draws.min() > 0.5

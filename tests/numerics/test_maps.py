@@ -8,9 +8,10 @@ import pytest
 from pymc_multilevel.inference.coordinates import Coordinates
 from pymc_multilevel.numerics.frames import Frame, Proposal, log_density
 from pymc_multilevel.numerics.index_sets import total_degree
+from pymc_multilevel.numerics.map_fit import Likeness
 from pymc_multilevel.numerics.quadrature import Quadrature
 from pymc_multilevel.numerics.root_expansion import Reference, RootExpansion
-from pymc_multilevel.numerics.triangular import Likeness, Triangular
+from pymc_multilevel.numerics.triangular import Triangular
 
 SEEDS = pytest.mark.parametrize("seed", range(4))
 

@@ -76,7 +76,8 @@ def fit_bridge(
     require_tolerance(tolerance)
     if not hasattr(idata, "groups") or "posterior" not in idata:
         raise TypeError("fit_bridge takes what pm.sample returns first, and the model second.")
-    target, rng = Target(model, "fit_bridge", MAX_UNKNOWNS), np.random.default_rng(random_seed)
+    target = Target(model, "fit_bridge", MAX_UNKNOWNS, tolerance)
+    rng = np.random.default_rng(random_seed)
     chains = _locate(idata, target)
     count, length, size = chains.shape
     early, late = (part.reshape(-1, size) for part in np.split(chains, [length // 2], axis=1))
@@ -106,7 +107,7 @@ def fit_bridge(
             "longer; if there are several modes, use pm.sample_smc.",
             fit,
         )
-    if not error <= tolerance:
+    if not (error := fit.log_evidence_error) <= tolerance:
         raise FidelityError(
             f"The log-evidence has an error of {error:.2g}, above the tolerance of {tolerance:g}. "
             "Take more draws, or raise tolerance.",

@@ -14,6 +14,7 @@ from scipy import special
 
 from .._compat import Draws, from_groups, group
 from ..numerics.designs import Seed
+from ..numerics.memory import require_memory
 from ..numerics.quadrature import resample
 from .fit import Estimate, Fit, frozen, require_count
 
@@ -132,6 +133,7 @@ class Comparison:
 
     def _allot(self, draws: int, rng: np.random.Generator) -> dict[str, int]:
         require_count(draws=draws)
+        require_memory(4 * draws, f"{draws:,} draws", "Take fewer.")
         owners = resample(np.array(list(self.probabilities.values())), draws, rng)
         return {name: int(n) for name, n in zip(self.fits, np.bincount(owners), strict=False) if n}
 

@@ -14,6 +14,7 @@ import pymc as pm
 
 from .._compat import Draws, from_groups
 from ..numerics.designs import Seed
+from ..numerics.memory import require_memory
 from ..numerics.quadrature import Quadrature, resample
 from .target import Target, flatten
 
@@ -97,9 +98,9 @@ class Fit:
         mean, sd, mean_error, sd_error = (
             frozen({name: table[row] for name, table in moments.items()}) for row in range(4)
         )
-        error = largest_error(rule, flatten({name: moments[name] for name in target.free}))
+        error = largest_error(target, rule, flatten({name: moments[name] for name in target.free}))
         return cls(
-            rule.log_mass, rule.log_mass_error, mean, sd, mean_error, sd_error, error,
+            rule.log_mass, _evidence_error(target, rule), mean, sd, mean_error, sd_error, error,
             target.runs, target.evaluations, target, tuple(pieces), rule,
         )  # fmt: skip
 
@@ -111,6 +112,11 @@ class Fit:
     def observed(self) -> Mapping[str, Any]:
         """The data that the evidence refers to."""
         return frozen(self._target.observed)
+
+    @property
+    def constraint_probability(self) -> float:
+        """The prior probability of the model's constraints, by which the prior was divided."""
+        return math.exp(self._target.log_prior_mass)
 
     @property
     def covariance(self) -> pd.DataFrame:
@@ -182,12 +188,14 @@ class Fit:
         """
         require_count(draws=draws, chains=chains)
         rng, target = np.random.default_rng(random_seed), self._target
+        names = [var_names] if isinstance(var_names, str) else var_names or target.names
+        elements = 6 * target.size + 2 * sum(math.prod(target.shapes.get(n, ())) for n in names)
+        require_memory(draws * chains * elements, f"{draws * chains:,} draws", "Take fewer.")
         before = target.runs
         owners = rng.choice(len(self._pieces), draws * chains, p=self._shares)
         points = np.empty((len(owners), target.size))
         for owner, count in zip(*np.unique(owners, return_counts=True), strict=True):
             points[owners == owner] = self._pieces[owner].draw(int(count), rng)
-        names = [var_names] if isinstance(var_names, str) else var_names or target.names
         values = target.values(points, names)
         values = {name: x.reshape(chains, draws, *x.shape[1:]) for name, x in values.items()}
         posterior = target.labelled(values, "chain", "draw")
@@ -227,11 +235,16 @@ def _mean(rule: Quadrature, values: np.ndarray) -> Estimate:
     return Estimate(*(x.reshape(values.shape[1:])[()] for x in estimates))
 
 
-def largest_error(rule: Quadrature, moments: np.ndarray) -> float:
+def _evidence_error(target: Target, rule: Quadrature) -> float:
+    return math.hypot(rule.log_mass_error, target.prior_error)
+
+
+def largest_error(target: Target, rule: Quadrature, moments: np.ndarray) -> float:
     """`Fit.error`, from `Quadrature.moments`. With no spread and no error, a value is constant."""
     with np.errstate(all="ignore"):
         relative = np.where(moments[2:] == 0, 0.0, moments[2:] / moments[1])
-    return float(np.nan_to_num(np.r_[relative.ravel(), rule.log_mass_error], nan=np.inf).max())
+    errors = np.r_[relative.ravel(), _evidence_error(target, rule)]
+    return float(np.nan_to_num(errors, nan=np.inf).max())
 
 
 def frozen(values: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,20 @@ from scipy import special
 from ..errors import FidelityError
 from ..numerics.ascent import Peak
 from ..numerics.designs import Seed, normal_sobol
-from ..numerics.frames import Frame, log_density
+from ..numerics.frames import Design, Frame, Proposal, log_density
 from ..numerics.quadrature import REPLICATES, Quadrature
 from .fit import Fit, frozen, require_count, require_tolerance
+from .importance import Sampler, Weighted
 from .modes import find_modes
-from .refinement import join, require_mass
+from .refinement import LogDensity, join, refine, require_mass
 from .target import Target
 
 MAX_UNKNOWNS = 1000
 _CHECKS = 192
 _STEP = 1e-3
 _NODES = 512
+#: Beyond this error the posterior may have mass where no weight could bring it into view.
+_CORRECTABLE = 1.0
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,38 @@ class _Normal:
         return self.frame.points(rng.standard_normal((count, len(self.frame))))
 
 
+@dataclass(frozen=True)
+class _Corrected(Weighted):
+    frame: Frame
+
+
+class _Refiner:
+    """Weights points around a mode, and follows their moments while the weights are erratic."""
+
+    def __init__(self, density: LogDensity, frame: Frame, rng: np.random.Generator) -> None:
+        self.density, self.frame, self.rng = density, frame, rng
+        self.design, self.reliable, self.matched = Design(len(frame)), False, frame
+
+    def refine(self, allowance: int, shortfall: float) -> _Corrected:
+        design = self.design
+        if not self.reliable:
+            if design:
+                self.matched = self.matched.matched(design.points, design.weights)
+            proposal = Proposal(self.matched, 1 + 0.5 / len(self.frame))
+            self.sampler = Sampler(self.density, proposal, design, self.rng)
+        sample = self.sampler.doubled(allowance).with_tail(self.matched)
+        self.reliable = sample.reliable
+        return _Corrected(**vars(sample), frame=self.frame)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class LaplaceFit(Fit):
     """A `Fit` with the mode and the curvature."""
+
+    @property
+    def corrected(self) -> bool:
+        """Whether evidence, moments and draws are importance-corrected, or the normal's own."""
+        return isinstance(self._pieces[0], _Corrected)
 
     @property
     def mode(self) -> Mapping[str, Any]:
@@ -65,7 +98,8 @@ class LaplaceFit(Fit):
 def fit_laplace(
     model: pm.Model | None = None,
     *,
-    tolerance: float = 1.0,
+    tolerance: float = 0.1,
+    max_evaluations: int = 20_000,
     starts: int = 8,
     random_seed: Seed = None,
 ) -> LaplaceFit:
@@ -73,14 +107,17 @@ def fit_laplace(
 
     The distribution is normal in unconstrained coordinates, so it respects bounds. The curvature
     comes from differences of gradients, which works through a `ForwardModel`. The error is
-    measured by importance sampling, at 384 more evaluations per mode.
+    measured by importance sampling, at 384 more evaluations per mode. If it is above the
+    tolerance, further weighted points correct the evidence, the moments and the draws.
 
     Parameters
     ----------
     model : pm.Model, optional
         By default the current one. It may have up to 1,000 continuous unknowns.
     tolerance : float
-        The largest acceptable `Fit.error`. The approximation is rough, and cannot be refined.
+        The largest acceptable `Fit.error`.
+    max_evaluations : int
+        The budget of likelihood evaluations for the correction.
     starts : int
         The number of searches for a mode, from the initial point and from prior draws.
     random_seed : int or Generator, optional
@@ -88,7 +125,7 @@ def fit_laplace(
     Returns
     -------
     LaplaceFit
-        A `Fit` that also has ``mode`` and ``curvature``.
+        A `Fit` that also has ``mode``, ``curvature`` and ``corrected``.
 
     Raises
     ------
@@ -105,24 +142,30 @@ def fit_laplace(
     2.00 5.00
     """
     require_tolerance(tolerance)
-    require_count(starts=starts)
-    target, rng = Target(model, "fit_laplace", MAX_UNKNOWNS), np.random.default_rng(random_seed)
+    require_count(max_evaluations=max_evaluations, starts=starts)
+    target = Target(model, "fit_laplace", MAX_UNKNOWNS, tolerance)
+    rng = np.random.default_rng(random_seed)
     peaks = find_modes(target, starts, rng)
     pieces = [_approximate(peak, rng) for peak in peaks]
     fit = LaplaceFit.of(target, pieces, _checked(join(peaks, pieces), target, peaks, rng))
-    if not fit.error <= tolerance:
-        cause = (
-            "is not normal enough"
-            if all(peak.regular for peak in peaks)
-            else "has a mode at an edge, on a ridge or in a funnel"
-        )
-        raise FidelityError(
-            f"The posterior {cause}: the error of Laplace's approximation is {fit.error:.2g}, "
-            f"above the tolerance of {tolerance:g}. Use pmm.fit_transport or pmm.fit_spectral for "
-            "a few unknowns, or pm.sample and pmm.fit_bridge for many.",
-            fit,
-        )
-    return fit
+    if fit.error <= tolerance:
+        return fit
+    advice = (
+        "pmm.fit_transport or pmm.fit_spectral for a few unknowns, or pm.sample and "
+        "pmm.fit_bridge for many."
+    )
+    if fit.error <= _CORRECTABLE:
+        begin, budget = partial(_Refiner, rng=rng), target.evaluations + max_evaluations
+        return refine(LaplaceFit, begin, target, peaks, tolerance, budget, f"use {advice}")
+    regular = all(peak.regular for peak in peaks)
+    cause = (
+        "is not normal enough" if regular else "has a mode at an edge, on a ridge or in a funnel"
+    )
+    raise FidelityError(
+        f"The posterior {cause}: the error of Laplace's approximation is {fit.error:.2g}, above "
+        f"the tolerance of {tolerance:g}. Use {advice}",
+        fit,
+    )
 
 
 def _nodes(count: int, size: int, rng: np.random.Generator) -> np.ndarray:

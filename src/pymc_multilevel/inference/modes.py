@@ -13,6 +13,7 @@ from ..numerics.designs import sobol
 from ..numerics.frames import Frame
 from .target import Target
 
+MAX_STARTS = 1000
 _PRIOR_DRAWS = 256
 #: A mode that changes no variance by this share is left out.
 _NEGLIGIBLE = 1e-7
@@ -30,6 +31,8 @@ def find_modes(
     prior: bool = False,
 ) -> list[Peak]:
     """The modes of the posterior, or of the prior, that matter; the heaviest first."""
+    if starts > MAX_STARTS:
+        raise ValueError(f"starts is {starts:,}, and the limit is {MAX_STARTS:,}. Lower it.")
     target.budget = budget
     draws = target.draw_prior(max(_PRIOR_DRAWS, 4 * starts), rng)
     spread = stats.iqr(draws, axis=0, scale="normal")

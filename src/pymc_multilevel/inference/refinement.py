@@ -61,7 +61,7 @@ def refine(
     best: tuple[float, list[Piece], Quadrature] | None = None
     while True:
         rule = join(peaks, pieces)
-        error = largest_error(rule, rule.moments(target.flat_values(rule.points)))
+        error = largest_error(target, rule, rule.moments(target.flat_values(rule.points)))
         doubtful = [mode for mode, refiner in enumerate(refiners) if not refiner.reliable]
         if error <= tolerance and not doubtful:
             return kind.of(target, pieces, rule)
@@ -95,7 +95,7 @@ def _worst(target: Target, pieces: Sequence[Piece], whole: Quadrature) -> int:
     values = target.flat_values(whole.points)
     edges = np.cumsum([0, *(piece.rule.deviations.shape[0] for piece in pieces)])
     own = [replace(whole, deviations=whole.deviations[a:b]) for a, b in pairwise(edges)]
-    return int(np.argmax([largest_error(rule, rule.moments(values)) for rule in own]))
+    return int(np.argmax([largest_error(target, rule, rule.moments(values)) for rule in own]))
 
 
 def require_mass(log_values: np.ndarray) -> None:

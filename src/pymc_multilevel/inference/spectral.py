@@ -1,7 +1,7 @@
 """``fit_spectral``: the posterior as a reference density times an orthogonal expansion."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -24,6 +24,8 @@ MAX_UNKNOWNS = 12
 #: Quadrature nodes per replicate, at least. They cost no likelihood evaluation.
 _NODES = 4096
 _OUTERMOST = 3
+#: The largest share of the mass that is taken from the design and not from the expansion.
+_MOST_TAIL = 1e-3
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,15 @@ class _Expanded:
     expansion: RootExpansion
     rule: Quadrature
     proposal: Proposal
+    #: The largest log-ratio of the expansion to the proposal.
+    ceiling: float
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Independent draws, by rejection."""
-        nodes = self.rule.weights > 0
-        ratios = self.rule.log_values[nodes] - self.proposal.log_density(self.rule.points[nodes])
-        kept, ceiling = self.rule.points[:0], ratios.max()
+        kept = self.rule.points[:0]
         while len(kept) < count:
             points, log_proposal = self.proposal.at(rng.random((_NODES, kept.shape[1])))
-            log_chance = self.expansion.log_density(points) - log_proposal - ceiling
+            log_chance = self.expansion.log_density(points) - log_proposal - self.ceiling
             kept = np.vstack([kept, points[log_chance > -rng.exponential(size=_NODES)]])
         return kept[:count]
 
@@ -93,7 +95,7 @@ class _Refiner:
             return False
         self.last_try = len(self.design)
         present = self.fit.expansion.reference
-        to_beat = variance_diagnostic(present.mapping, self.design, slice(None)) / 2
+        to_beat = variance_diagnostic(present.mapping, self.design, slice(None), self.frame) / 2
         if not (mapping := choose_map(self.design, self.frame, self.rng, to_beat)):
             return False
         fit = self._best([Reference(mapping, self.bounded & False)])
@@ -102,20 +104,33 @@ class _Refiner:
         return better
 
     def _assess(self) -> _Expanded:
-        (expansion, residuals, doubt, _), design = self.fit, self.design
+        (expansion, residuals, doubt, loss), design = self.fit, self.design
         reference, size = expansion.reference, len(self.frame)
         proposal = _proposal(reference, 1 + (0.5 if reference.curved else 1.5) / size)
         nodes = max(_NODES, 1 << (len(design) - 1).bit_length())
         rule = Quadrature.of(expansion.log_density, proposal, nodes, self.rng)
+        ceiling = rule.log_mass + np.log(rule.weights.max() * len(rule.weights))
         # Parseval's identity gives the mass; nodes that miss some of it are in error by as much.
         rule = rule.with_mass(expansion.log_mass, abs(np.expm1(rule.log_mass - expansion.log_mass)))
+        # Where the expansion is down at its own noise, it can swamp the moments of a variable on
+        # a log scale. There the design's true values take its place.
+        level = rule.level(min(3 * loss, _MOST_TAIL))
+        bulk = expansion.log_density(design.points) >= level
+        parts = [rule.part(rule.log_values >= level)]
+        if design.weights[~bulk].any():
+            parts.append(Quadrature.of_design(design, ~bulk))
+        rule = replace(Quadrature.joined(parts), log_mass=rule.log_mass)
+
         far, log_proposal = _proposal(reference, self.width).sobol(nodes, self.rng)
         spurious = np.exp(doubt.log_density(far) - log_proposal - rule.log_mass) / nodes
+        counts = expansion.log_density(far) >= level
+        rule = rule.checked(design.points[bulk], residuals[bulk]).checked(
+            far[counts], spurious[counts]
+        )
         # The mass at the outermost points stands for that of a heavy tail beyond them.
         outer = np.argsort(self.frame.squared_distance(design.points))[-_OUTERMOST:]
-        rule = rule.checked(design.points, residuals).checked(far, spurious)
         rule = rule.checked(design.points[outer], design.weights[outer])
-        return _Expanded(expansion, rule, proposal)
+        return _Expanded(expansion, rule, proposal, ceiling)
 
     def _choices(self, degree: int) -> list[Reference]:
         """The normal reference; and one that spans the bounds, if the degree can resolve that."""
@@ -259,7 +274,9 @@ def fit_spectral(
     require_count(max_evaluations=max_evaluations, starts=starts)
     if reference not in ("adaptive", "prior"):
         raise ValueError(f"reference must be 'adaptive' or 'prior', not {reference!r}.")
-    target = Target(model, "fit_spectral", MAX_UNKNOWNS, "pmm.fit_transport up to 16, or ")
+    target = Target(
+        model, "fit_spectral", MAX_UNKNOWNS, tolerance, "pmm.fit_transport up to 16, or "
+    )
     rng = np.random.default_rng(random_seed)
     peaks, fixed = find_modes(target, starts, rng, max_evaluations), None
     advice = "use pmm.fit_transport, which suits curved and cut-off posteriors."

@@ -10,7 +10,7 @@ from scipy.special import gammaln
 
 from .._compat import PYMC_6
 from ..distributions.push_forward_ops import FreshScores
-from .batched import NUMPY
+from ..forward.interpreter import evaluate
 
 #: The positions of n and eta among the inputs of PyMC's LKJ distributions.
 _LKJ = {"_LKJCholeskyCovRV": slice(1, 3), "LKJCorrRV": slice(2, 4)}
@@ -51,7 +51,7 @@ def log_prior_excess(model: pm.Model) -> float:
     excess = 0.0
     for rv in model.free_RVs:
         if not PYMC_6 and (place := _LKJ.get(type(rv.owner.op).__name__)):
-            n, eta = (x.eval(mode=NUMPY).item() for x in rv.owner.inputs[place])
+            n, eta = (evaluate(x).item() for x in rv.owner.inputs[place])
             k, top = np.arange(1, n), eta + (n - 1) / 2
             excess += 2 * (k / 2 * np.log(np.pi) + gammaln(top - k / 2) - gammaln(top)).sum()
     return excess

@@ -21,8 +21,9 @@ from pytensor.tensor import TensorVariable
 from .._compat import labelled
 from ..errors import FidelityError
 from ..forward.graph import simulator_calls
-from ..simulation.ledger import RUNS
+from ..forward.interpreter import evaluate
 from .batched import NUMPY, Batched
+from .constraints import log_prior_mass
 from .coordinates import Coordinates
 from .suitability import log_prior_excess, refuse_random, refuse_unsuitable
 
@@ -33,7 +34,9 @@ _ELEMENTS = 2**20
 class Target:
     """The unnormalised posterior of a model in `Coordinates`, with its data as they are now."""
 
-    def __init__(self, model: pm.Model | None, method: str, limit: int, instead: str = "") -> None:
+    def __init__(
+        self, model: pm.Model | None, method: str, limit: int, tolerance: float, instead: str = ""
+    ) -> None:
         self.model = model = pm.modelcontext(model)
         refuse_unsuitable(model, method)
         start = model.initial_point(random_seed=0)
@@ -50,7 +53,9 @@ class Target:
         self.start, self.bounded = self._coordinates.from_pymc(initial), self._coordinates.bounded
         self._point = pt.tensor("point", shape=(self.size,), dtype="float64")
         named = model.free_RVs + model.deterministics
-        excess = np.float64(log_prior_excess(model))
+        #: The log-probability of the constraints, which the prior is divided by, and its error.
+        self.log_prior_mass, self.prior_error = log_prior_mass(model, start, tolerance)
+        excess = np.float64(log_prior_excess(model) + self.log_prior_mass)
         self._logp, self._log_prior, *values = rewire(
             [model.logp() - excess, model.varlogp - excess, *model.replace_rvs_by_values(named)],
             model.value_vars,
@@ -60,10 +65,8 @@ class Target:
         refuse_random(self._logp, method)
         self._named = {rv.name: value for rv, value in zip(named, values, strict=True)}
         self.free = tuple(rv.name for rv in model.free_RVs)
-        self.observed = {
-            rv.name: np.array(model.rvs_to_values[rv].eval(mode=NUMPY)) for rv in model.observed_RVs
-        }
-        self.constants = {x.name: np.array(x.eval(mode=NUMPY)) for x in model.data_vars}
+        self.observed = {rv.name: evaluate(model.rvs_to_values[rv]) for rv in model.observed_RVs}
+        self.constants = {x.name: evaluate(x) for x in model.data_vars}
         self._dims = SimpleNamespace(
             coords=dict(model.coords), named_vars_to_dims=dict(model.named_vars_to_dims)
         )
@@ -72,7 +75,7 @@ class Target:
         self._density = Batched(self._point, [self._logp], self._rows)
         self._functions: dict[tuple[str, ...], Batched] = {}
         calls = simulator_calls([self._logp, *values])
-        self._ledgers = {call.op.evaluator.simulator.ledger for call in calls}
+        self._simulators = {call.op.evaluator.simulator for call in calls}
         self._earlier_runs = self._all_runs()
         #: Likelihood evaluations so far; a gradient counts as the differences it stands for.
         self.evaluations = 0
@@ -84,7 +87,7 @@ class Target:
         return self._all_runs() - self._earlier_runs
 
     def _all_runs(self) -> int:
-        return sum(int(ledger.cells[RUNS]) for ledger in self._ledgers)
+        return sum(simulator.runs for simulator in self._simulators)
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         """The log of prior times likelihood at points (n, size); -inf where it has no value."""

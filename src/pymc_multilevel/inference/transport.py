@@ -1,122 +1,79 @@
 """``fit_transport``: the posterior as a monotone map of a normal distribution."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import pymc as pm
-from scipy import special
 
-from .._compat import smooth_weights
-from ..numerics.designs import Seed, sobol
+from ..numerics.designs import Seed
 from ..numerics.frames import Design, Frame, Proposal, log_density
 from ..numerics.map_choice import CLOSE_ENOUGH, choose_map, variance_diagnostic
-from ..numerics.quadrature import REPLICATES, Quadrature, resample
+from ..numerics.quadrature import REPLICATES, Quadrature
 from ..numerics.triangular import Triangular
 from .fit import Fit, require_count, require_tolerance
+from .importance import Sampler, Weighted, replicates
 from .modes import find_modes
-from .refinement import LogDensity, refine, require_mass
+from .refinement import LogDensity, refine
 from .target import Target
 
 MAX_UNKNOWNS = 16
-_PARETO_LIMIT = 0.7
 #: Below this variance diagnostic the map's own moments, which are free, are a control variate.
 _CLOSE = 0.2
 _NODES = 2048
 
 
 @dataclass(frozen=True)
-class _Transported:
-    density: LogDensity
-    proposal: Proposal
+class _Transported(Weighted):
     degree: int
-    rule: Quadrature
-    points: np.ndarray
-    log_weights: np.ndarray
     variance: float
-    pareto_k: float
-
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Resample the fit's points, and as many new ones as make them worth ``count`` draws."""
-        points, log_weights = self.points, self.log_weights
-        worth = 1 / (special.softmax(log_weights) ** 2).sum()
-        if (missing := int(len(points) * (count / worth - 1))) > 0:
-            more, log_proposal = self.proposal.sobol(missing, rng)
-            points = np.vstack([points, more])
-            log_weights = np.r_[log_weights, self.density(more) - log_proposal]
-        return points[resample(_smoothed(log_weights)[0], count, rng)]
-
-
-def _smoothed(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
-    """Pareto-smoothed weights, and Pareto k."""
-    weights, finite = np.zeros(len(log_weights)), np.isfinite(log_weights)
-    if finite.sum() < 25:  # too few to fit a tail to
-        return np.exp(log_weights - log_weights.max()), np.inf
-    with np.errstate(all="ignore"):
-        smoothed, k = smooth_weights(log_weights[finite])
-    weights[finite] = np.exp(smoothed)
-    return weights, k
 
 
 class _Refiner:
-    """Draws from a map, and replaces the map while that lowers the variance diagnostic.
-
-    Only points that a map was not fitted to enter its estimates, so they have no adaptation bias.
-    """
+    """Draws from a map, and replaces the map while that lowers the variance diagnostic."""
 
     def __init__(self, density: LogDensity, frame: Frame, rng: np.random.Generator) -> None:
         self.density, self.frame, self.rng = density, frame, rng
-        self.design, self.reliable, self.variance = Design(len(frame)), False, np.inf
+        self.design, self.reliable = Design(len(frame)), False
         self._adopt(Triangular.linear(frame, np.arange(len(frame))))
 
     def _adopt(self, mapping: Triangular) -> None:
-        self.mapping, self.first = mapping, len(self.design)
+        self.mapping, proposal = mapping, Proposal(mapping, 1 + 0.8 / len(mapping))
+        self.sampler = Sampler(self.density, proposal, self.design, self.rng)
         self.known: Quadrature | None = None
-        self.scrambles = self.rng.integers(2**63, size=REPLICATES).tolist()
 
     def refine(self, allowance: int, shortfall: float) -> _Transported:
-        design, size = self.design, len(self.frame)
         # Close to the tolerance, more points from the same map are the cheaper way.
-        if design and (shortfall > 1.5 or not self.reliable):
+        if self.design and (shortfall > 1.5 or not self.reliable):
             self._improve()
-        wanted = len(design) - self.first or 1 << max(len(design) - 1, 48 * size, 64).bit_length()
-        each, skip = min(wanted, allowance) // REPLICATES, (len(design) - self.first) // REPLICATES
-        uniform = np.stack([sobol(each, size, seed, skip) for seed in self.scrambles], axis=1)
-        proposal = Proposal(self.mapping)
-        points, _ = proposal.at(uniform.reshape(-1, size))
-        design.add(proposal, points, self.density(points))
-
-        points, log_values = design.points[self.first :], design.log_values[self.first :]
-        require_mass(log_values)
-        log_proposal = proposal.log_density(points)
-        log_weights = log_values - log_proposal
-        groups = np.arange(len(points)) % REPLICATES
-        rule = Quadrature.sampled(points, log_values, log_weights, groups)
-        _, k = _smoothed(log_weights)
-        # Among nearly equal weights k describes rounding, not a tail that matters.
-        self.reliable = k < _PARETO_LIMIT or rule.weights.max() * len(points) < 3
-        variance = self.variance = variance_diagnostic(
-            self.mapping, design, slice(self.first, None)
-        )
+        sample = self.sampler.doubled(allowance)
+        self.reliable = sample.reliable
+        variance = variance_diagnostic(self.mapping, self.design, self.sampler.rows)
         if variance < _CLOSE:
-            own = partial(log_density, self.mapping)
-            nodes = max(_NODES, len(points) // 2)
-            if self.known is None or len(self.known.points) < nodes * REPLICATES:
-                self.known = Quadrature.of(own, proposal, nodes, self.rng)
-            log_own = own(points)
-            control = Quadrature.sampled(points, log_own, log_own - log_proposal, groups)
-            controlled = rule.controlled(self.known, control)
-            plain, other = (each.moments(each.points) for each in (rule, controlled))
-            scale = np.linalg.norm(self.frame.factor, axis=1)
-            if (other[2:] / scale).max() < (plain[2:] / scale).max():
-                rule = controlled
-        degree = self.mapping.degree
-        return _Transported(self.density, proposal, degree, rule, points, log_weights, variance, k)
+            sample = replace(sample, rule=self._controlled(sample))
+        sample = sample.with_tail(self.frame)
+        return _Transported(**vars(sample), degree=self.mapping.degree, variance=variance)
+
+    def _controlled(self, sample: Weighted) -> Quadrature:
+        """The sample's rule with the map as a control variate, if that has the smaller errors."""
+        own, points, proposal = partial(log_density, self.mapping), sample.points, sample.proposal
+        nodes = max(_NODES, len(points) // 2)
+        if self.known is None or len(self.known.points) < nodes * REPLICATES:
+            self.known = Quadrature.of(own, proposal, nodes, self.rng).with_mass(0.0)
+        log_own = own(points)
+        log_weights = log_own - proposal.log_density(points)
+        control = Quadrature.sampled(points, log_own, log_weights, replicates(len(points)))
+        scale = np.linalg.norm(self.frame.factor, axis=1)
+        # Far out, a speck of the map's mass can swamp the moments of a variable on a log scale.
+        known, control = (x.part(self.design.reaches(x.points)) for x in (self.known, control))
+        rules = sample.rule, sample.rule.controlled(known, control)
+        return min(rules, key=lambda rule: (rule.moments(rule.points)[2:] / scale).max())
 
     def _improve(self) -> None:
         """A new map sets the points so far aside, so it has to be much better."""
         self.frame = self.frame.matched(self.design.points, self.design.weights)
-        to_beat = self.variance / 2 if self.reliable else np.inf
+        present = variance_diagnostic(self.mapping, self.design, self.sampler.rows, self.frame)
+        to_beat = present / 2 if self.reliable else np.inf
         if to_beat > CLOSE_ENOUGH / 2 and (
             new := choose_map(self.design, self.frame, self.rng, to_beat)
         ):
@@ -192,7 +149,8 @@ def fit_transport(
     """
     require_tolerance(tolerance)
     require_count(max_evaluations=max_evaluations, starts=starts)
-    target, rng = Target(model, "fit_transport", MAX_UNKNOWNS), np.random.default_rng(random_seed)
+    target = Target(model, "fit_transport", MAX_UNKNOWNS, tolerance)
+    rng = np.random.default_rng(random_seed)
     peaks, begin = find_modes(target, starts, rng, max_evaluations), partial(_Refiner, rng=rng)
     advice = "use pm.sample and pmm.fit_bridge."
     return refine(TransportFit, begin, target, peaks, tolerance, max_evaluations, advice)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse, special
 
 from .designs import sobol
-from .frames import Proposal
+from .frames import Design, Proposal
 
 #: Independent scrambles of a Sobol design; their spread is the error of their mean.
 REPLICATES = 8
@@ -66,6 +66,14 @@ class Quadrature:
         return cls.sampled(points, log_values, log_values - log_proposal, groups)
 
     @classmethod
+    def of_design(cls, design: Design, rows: np.ndarray) -> "Quadrature":
+        """The rule for the part of a density at some points, each a source of error of its own."""
+        log_weights = (design.log_values - design.log_crowding)[rows]
+        weights, log_mass = special.softmax(log_weights), float(special.logsumexp(log_weights))
+        deviations = sparse.diags_array(weights, format="csr")
+        return cls(log_mass, design.points[rows], design.log_values[rows], weights, deviations)
+
+    @classmethod
     def joined(cls, rules: Sequence["Quadrature"]) -> "Quadrature":
         """The rule for a sum of densities."""
         masses = [rule.log_mass for rule in rules]
@@ -78,20 +86,36 @@ class Quadrature:
             sparse.block_diag([share * rule.deviations for share, rule in pairs], format="csr"),
         )
 
+    def level(self, share: float) -> float:
+        """The log-density below which a share of the mass lies."""
+        order = np.argsort(self.log_values)
+        return float(self.log_values[order[np.searchsorted(np.cumsum(self.weights[order]), share)]])
+
+    def part(self, inside: np.ndarray) -> "Quadrature":
+        """The rule for the part of the density at some of the points, unless that is empty."""
+        if inside.all() or not (share := self.weights[inside].sum()):
+            return self
+        weights, deviations = self.weights[inside] / share, self.deviations[:, inside] / share
+        log_mass = self.log_mass + np.log(share)
+        return Quadrature(
+            log_mass, self.points[inside], self.log_values[inside], weights, deviations
+        )
+
     def controlled(self, known: "Quadrature", control: "Quadrature") -> "Quadrature":
         """Remove the noise that this sample shares with one of a similar density.
 
-        ``control`` has this rule's points and groups, and ``known`` is a better rule for the same
-        normalised density.
+        ``control`` has this rule's groups, and ``known`` is a better rule for the same
+        density.
         """
-        log_mass = self.log_mass - control.log_mass
+        log_mass = self.log_mass - control.log_mass + known.log_mass
+        scale = log_mass - known.log_mass
         own = sparse.hstack([self.deviations, -control.deviations])
         return Quadrature(
             log_mass,
             np.vstack([self.points, control.points, known.points]),
-            np.r_[self.log_values, log_mass + control.log_values, log_mass + known.log_values],
+            np.r_[self.log_values, scale + control.log_values, scale + known.log_values],
             np.r_[self.weights, -control.weights, known.weights],
-            sparse.block_diag([own, known.with_mass(0.0).deviations], format="csr"),
+            sparse.block_diag([own, known.deviations], format="csr"),
         )
 
     def with_mass(self, log_mass: float, error: float = 0.0) -> "Quadrature":
@@ -107,6 +131,8 @@ class Quadrature:
         The residuals are relative to the integral. Their sum is a bias, and each is a source of
         noise in it.
         """
+        if not len(points):
+            return self
         errors = sparse.vstack([sparse.csr_array(residuals[None]), sparse.diags_array(residuals)])
         return Quadrature(
             self.log_mass,

@@ -10,9 +10,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import cache
 
+import numba
 import numpy as np
-from scipy import linalg, special
-from scipy.optimize.elementwise import find_root
 
 from .frames import Frame, log_normal
 from .index_sets import total_degree
@@ -22,12 +21,9 @@ from .polynomials import Basis
 _EDGE = 6.0
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
 _NODES, _WEIGHTS = (_NODES + 1) / 2, _WEIGHTS / 2
-_STEEPEST = 30.0
+STEEPEST = 30.0
 #: The least slope. Without it a tail that no point has seen could stretch out without limit.
-_FLATTEST = 0.1
-_RIDGE = 1e-7
-#: The penalty on a map that moves its mass away from all the points.
-_LEAK = 0.03
+FLATTEST = 0.1
 
 
 class _Component:
@@ -38,6 +34,11 @@ class _Component:
         self.power = self.indices[:, -1].astype(int)
         self.parents = Basis(self.indices * (np.arange(axis + 1) < axis))
         self.own = Basis.hermite(1, degree - 1)
+        grid = np.linspace(-1, 1, degree)
+        #: The coefficients (polynomials, powers) of the polynomials in the own variable.
+        self.monomials = np.linalg.solve(
+            np.vander(grid, increasing=True), self.own(grid[:, None])
+        ).T
 
     def terms(self, x: np.ndarray) -> np.ndarray:
         """Each term's factor (n, terms) in the earlier variables."""
@@ -51,21 +52,20 @@ class _Component:
         """The shift, then the rate's coefficients in the own variable: (n, 1 + degree)."""
         return terms @ (coefficients[:, None] * (self.power[:, None] == range(len(self.own) + 1)))
 
+    def score(self, collected: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's score at t, and its log-slope."""
+        integrals, slopes = _integrals(collected[:, 1:] @ self.monomials, t.copy())
+        return collected[:, 0] + integrals, np.log(slopes)
+
+    def solve(self, collected: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Where each row has its score."""
+        return _newton(collected[:, 0] - scores, collected[:, 1:] @ self.monomials)
+
     def path(self, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Polynomials (n, nodes, degree) and weights for the integrals; the last node is t."""
         inside = t.clip(-_EDGE, _EDGE)
         nodes = np.outer(inside, np.r_[_NODES, 1.0])
         return self.own(nodes[..., None]), np.c_[np.outer(inside, _WEIGHTS), t - inside]
-
-
-def _integrate(
-    collected: np.ndarray, polynomials: np.ndarray, weights: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A score, its log-slope, and the part of the slope at each node that the rate controls."""
-    rates = np.einsum("nqp,np->nq", polynomials, collected[:, 1:])
-    free = (1 - _FLATTEST) * np.exp(rates.clip(-_STEEPEST, _STEEPEST))
-    slopes = _FLATTEST + free
-    return collected[:, 0] + (weights * slopes).sum(axis=1), np.log(slopes[:, -1]), free
 
 
 @cache
@@ -102,31 +102,31 @@ class Triangular:
     def __len__(self) -> int:
         return len(self.order)
 
-    def _parts(self) -> list[tuple[_Component, np.ndarray]]:
+    def parts(self) -> list[tuple[_Component, np.ndarray]]:
         components = _components(len(self), self.degree)
         edges = np.cumsum([len(component.power) for component in components])
         return list(zip(components, np.split(self.coefficients, edges[:-1]), strict=True))
 
     def raised(self) -> "Triangular":
         """The same map, with the terms of one more degree."""
-        pairs = zip(self._parts(), _components(len(self), self.degree + 1), strict=True)
+        pairs = zip(self.parts(), _components(len(self), self.degree + 1), strict=True)
         padded = [np.pad(old, (0, len(new.power) - len(old))) for (_, old), new in pairs]
         return replace(self, degree=self.degree + 1, coefficients=np.concatenate(padded))
 
     def scores(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         x, log_volume = self.frame.scores(points[:, self.order])
         z, log_slope = np.empty(x.shape), np.full(len(x), log_volume)
-        for k, (component, coefficients) in enumerate(self._parts()):
+        for k, (component, coefficients) in enumerate(self.parts()):
             collected = component.collect(component.terms(x[:, : k + 1]), coefficients)
-            z[:, k], rate, _ = _integrate(collected, *component.path(x[:, k]))
+            z[:, k], rate = component.score(collected, x[:, k])
             log_slope += rate
         return z, log_slope
 
     def points(self, scores: np.ndarray) -> np.ndarray:
         x = np.zeros(scores.shape)
-        for k, (component, coefficients) in enumerate(self._parts()):
+        for k, (component, coefficients) in enumerate(self.parts()):
             collected = component.collect(component.terms(x[:, : k + 1]), coefficients)
-            x[:, k] = _solve(component, collected, scores[:, k])
+            x[:, k] = component.solve(collected, scores[:, k])
         return self.frame.points(x)[:, np.argsort(self.order)]
 
     def pinned(
@@ -139,102 +139,67 @@ class Triangular:
         """
         pins = dict(zip(np.argsort(self.order)[variables].tolist(), values.T, strict=True))
         x, z, log_density = np.zeros(scores.shape), np.tile(scores, (len(values), 1)), np.zeros(1)
-        for k, (component, coefficients) in enumerate(self._parts()[: max(pins) + 1]):
+        for k, (component, coefficients) in enumerate(self.parts()[: max(pins) + 1]):
             if k == min(pins):  # up to here, all rows of values share the work
                 x = np.tile(x, (len(values), 1))
             collected = component.collect(component.terms(x[:, : k + 1]), coefficients)
             if k in pins:
                 row = self.frame.factor[k]
                 x[:, k] = (pins[k].repeat(len(scores)) - self.frame.centre[k] - x @ row) / row[k]
-                z[:, k], rate, _ = _integrate(collected, *component.path(x[:, k]))
+                z[:, k], rate = component.score(collected, x[:, k])
                 log_density = log_density + log_normal(z[:, [k]]) + rate - np.log(row[k])
             else:
-                x[:, k] = _solve(component, collected, z[: len(x), k])
+                x[:, k] = component.solve(collected, z[: len(x), k])
         return z.reshape(len(values), *scores.shape), log_density.reshape(len(values), -1)
 
 
-def _solve(component: _Component, collected: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Where each row has its score: between the edges by a search, beyond them on a line."""
-    collected[:, 0] -= scores
+@numba.njit(cache=True)
+def _integrals(rates: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The integral of each row's slope up to t, and the slope there. Rates are in monomials."""
+    integrals, slopes = np.empty(len(t)), np.empty(len(t))
+    for i in range(len(t)):
+        inside = min(max(t[i], -_EDGE), _EDGE)
+        slopes[i] = _slope(rates, i, inside)
+        integrals[i] = _integral(rates, i, inside) + (t[i] - inside) * slopes[i]
+    return integrals, slopes
 
-    def score(t: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return _integrate(collected[rows.astype(int)], *component.path(t))[0]
 
-    edge = np.where(collected[:, 0] > 0, -_EDGE, _EDGE)
-    value, rate, _ = _integrate(collected, *component.path(edge))
-    roots = edge - value * np.exp(-rate)
-    if len(rows := np.flatnonzero(value * edge > 0)):
-        bracket = np.minimum(edge[rows], 0), np.maximum(edge[rows], 0)
-        roots[rows] = find_root(score, bracket, args=(rows,), tolerances={"xatol": 1e-11}).x
+@numba.njit(cache=True, error_model="numpy")
+def _newton(shifts: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    """Where `_integrals` cancel the shifts, by Newton steps in a bracket."""
+    roots = np.empty(len(shifts))
+    for i, shift in enumerate(shifts):
+        edge = -_EDGE if shift > 0 else _EDGE
+        t, value, slope, near, far = 0.0, shift, _slope(rates, i, 0.0), 0.0, 2 * edge
+        for turn in range(100):
+            step = -value / slope
+            if not abs(step) > 1e-12 or (t == edge and step * edge > 0):  # beyond it, a line
+                break
+            trial = min(max(t + step, -_EDGE), _EDGE)
+            # Far from the root, steps can jump from end to end of the bracket.
+            gains = (trial - near) * (far - trial) > 0 and (
+                turn < 8 or turn % 2 or abs(far) > _EDGE
+            )
+            t = trial if gains else (near + far) / 2
+            value, slope = shift + _integral(rates, i, t), _slope(rates, i, t)
+            near, far = (t, far) if value * edge < 0 else (near, t)
+        roots[i] = t + step
     return roots
 
 
-class Likeness:
-    """The log-density of a map at fixed points, as a function of its coefficients."""
-
-    def __init__(self, mapping: Triangular, points: np.ndarray) -> None:
-        self.mapping = mapping
-        x, self.log_volume = mapping.frame.scores(points[:, mapping.order])
-        self.tables = [
-            (component.terms(x[:, : k + 1]), *component.path(x[:, k]))
-            for k, component in enumerate(_components(len(mapping), mapping.degree))
-        ]
-
-    def __call__(self, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The log-densities (n,) and their exact derivatives (n, coefficients)."""
-        values, derivatives = self.log_volume, []
-        parts = replace(self.mapping, coefficients=coefficients)._parts()
-        for (component, own), (terms, polynomials, weights) in zip(parts, self.tables, strict=True):
-            z, rate, free = _integrate(component.collect(terms, own), polynomials, weights)
-            values = values + log_normal(z[:, None]) + rate
-            effects = -z[:, None] * weights * free
-            effects[:, -1] += free[:, -1] * np.exp(-rate)
-            by_rate = np.einsum("nq,nqp->np", effects, polynomials)
-            derivatives.append(terms * np.c_[-z, by_rate][:, component.power])
-        return np.asarray(values), np.hstack(derivatives)
+@numba.njit(cache=True)
+def _integral(rates: np.ndarray, i: int, t: float) -> float:
+    if rates.shape[1] == 1:
+        return t * _slope(rates, i, t)
+    total = 0.0
+    for q in range(len(_NODES)):
+        total += _WEIGHTS[q] * _slope(rates, i, t * _NODES[q])
+    return t * total
 
 
-@np.errstate(over="ignore", invalid="ignore")
-def fit_map(
-    start: Triangular, points: np.ndarray, weights: np.ndarray, log_crowding: np.ndarray
-) -> Triangular:
-    """Fit a map to an importance sample, by Levenberg-Marquardt steps.
-
-    The loss is the Kullback-Leibler divergence from the sample to the map, with both normalised
-    over the sample's points. So it has no sampling noise at a perfect fit, and the map gains
-    nothing by cutting off a tail that the points have missed.
-    """
-    likeness = Likeness(start, points)
-    ridge = _RIDGE + 0.1 * (weights @ weights) ** 2 * len(start.coefficients)
-
-    def assess(coefficients: np.ndarray) -> tuple[float, np.ndarray, np.ndarray, float]:
-        values, derivatives = likeness(coefficients)
-        log_seen = special.logsumexp(values - log_crowding)
-        log_masses = values - log_crowding - log_seen
-        masses = np.exp(log_masses)
-        penalty = ridge * coefficients @ coefficients + _LEAK * log_seen**2
-        return penalty / 2 - weights @ log_masses, masses, derivatives, log_seen
-
-    perfect = -weights @ np.log(weights.clip(min=1e-300))
-    coefficients, damping = start.coefficients, 1e-3
-    loss, masses, derivatives, log_seen = assess(coefficients)
-    for _ in range(15):
-        mean = masses @ derivatives
-        gradient = (1 + _LEAK * log_seen) * mean - weights @ derivatives + ridge * coefficients
-        derivatives = (derivatives - mean) * np.sqrt((masses + weights) / 2)[:, None]
-        fisher = derivatives.T @ derivatives + _LEAK * np.outer(mean, mean)
-        while True:
-            try:
-                factor = linalg.cho_factor(fisher + (ridge + damping) * np.eye(len(fisher)))
-                trial = coefficients - linalg.cho_solve(factor, gradient)
-                if (outcome := assess(trial))[0] < loss:
-                    break
-            except ValueError:  # not positive definite, or not finite
-                pass
-            if (damping := 10 * damping) > 1e6:
-                return replace(start, coefficients=coefficients)
-        gain, coefficients, damping = loss - outcome[0], trial, damping / 10
-        loss, masses, derivatives, log_seen = outcome
-        if gain < 0.03 * (loss - perfect) and damping < 0.1:
-            break
-    return replace(start, coefficients=coefficients)
+@numba.njit(cache=True)
+def _slope(rates: np.ndarray, i: int, t: float) -> float:
+    rate = 0.0
+    for power in range(rates.shape[1] - 1, -1, -1):
+        rate = rate * t + rates[i, power]
+    return FLATTEST + (1 - FLATTEST) * math.exp(min(max(rate, -STEEPEST), STEEPEST))
