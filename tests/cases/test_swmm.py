@@ -108,6 +108,7 @@ def test_the_calibration_finds_a_factor(tmp_path):
     outcome = swmm.run(Namespace(folder=tmp_path / "town", output=tmp_path, store=None, **options))
     draws = outcome.idata["posterior"]["roughness"].values
     assert abs(draws.mean() - 1.3) < 4 * draws.std() < 0.3
-    assert len(pmm.Store(tmp_path / "swmm.sqlite").table()) == outcome.runs
+    stored = len(pmm.Store(tmp_path / "swmm.sqlite").table())
+    assert 0 <= outcome.runs - stored <= 3  # those that check that SWMM repeats itself
     given, calibrated = outcome.findings.splitlines()[2].split(": ")[1].split(" -> ")
     assert float(given) < 0.99 < float(calibrated)

@@ -61,6 +61,14 @@ def test_run_counts(mode):
     assert spent(one, moduli, 5.0) == [50]
 
 
+def test_an_ordinary_gradient_takes_the_shortcut(monkeypatch):
+    forward, x = pmm.ForwardModel(lambda x: np.exp(x), vectorized=True), np.array([0.5, 1.0])
+    compiled = value_and_gradient(forward, x)
+    compiled(2 * x)
+    monkeypatch.delattr("pymc_multilevel.simulation.batch.Batch.__init__")
+    np.testing.assert_allclose(compiled(x)[1], np.exp(x) * np.cos([0, 1]), rtol=1e-6)
+
+
 def test_integers_are_not_differenced():
     forward = pmm.ForwardModel(lambda x, n: sum(x for _ in range(n)), gradient="forward")
     x, n = pt.dscalar(), pt.lscalar()

@@ -278,6 +278,7 @@ def _draws(forward, **options):
         k = pm.Normal("k", 1.0, 0.3, shape=2)
         pm.Normal("y", forward(k), 0.5, observed=[1.0, 2.0])
         options |= {"compile_kwargs": {"mode": "FAST_COMPILE"}, "nuts_sampler": "pymc"}
+        options["nuts"] = {"max_treedepth": 2, "early_max_treedepth": 2}
         idata = pm.sample(8, tune=8, chains=2, cores=2, random_seed=1, **options, **QUIET)
     return idata["posterior"]["k"].values
 

@@ -13,6 +13,7 @@ from pytensor.link.numba.dispatch import numba_funcify
 
 from . import graph, samplers  # noqa: F401  (graph registers the rewrites)
 from .inlined import inline
+from .linking import by_address
 from .op import Simulate
 
 Compute = Callable[[Sequence[np.ndarray]], tuple[np.ndarray, ...]]
@@ -70,7 +71,12 @@ def python_kernel(compute: Compute, node: Apply) -> Any:
 # Registered without a cache key: any key would let two simulators share a kernel on disk.
 @numba_funcify.register(Simulate)
 def _kernel(op: Simulate, node: Apply, **_: Any) -> Any:
-    in_python, attempt = python_kernel(op.computer(node), node), inline(op, node)
+    in_python = python_kernel(op.computer(node), node)
+    if (inlined := inline(op, node, frozen=True)) is None:
+        return in_python
+    # A function of its own, since `except` does not see what an intrinsic raises.
+    call = by_address(inlined)
+    attempt = numba.njit(lambda *inputs: call(inputs))
 
     def kernel(*inputs: Any) -> Any:
         try:
@@ -79,7 +85,7 @@ def _kernel(op: Simulate, node: Apply, **_: Any) -> Any:
             pass
         return in_python(*inputs)
 
-    return in_python if attempt is None else numba.njit(kernel)
+    return numba.njit(kernel)
 
 
 def install() -> None:

@@ -1,8 +1,5 @@
 """The PyTensor Ops of an expansion: two nodes, however many terms it has."""
 
-import hashlib
-import inspect
-import sys
 from typing import Any
 
 import numba
@@ -10,13 +7,13 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import grad_not_implemented
 from pytensor.graph.basic import Apply
-from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
+from pytensor.link.numba.dispatch import numba_funcify
 from pytensor.tensor import TensorVariable
 
 from .._compat import register_vectorization
-from ..numerics import expansion, marginals, polynomials
 from ..numerics.expansion import Expansion, evaluate, pull_back
 from . import graph  # noqa: F401  (it registers the rewrite that turns NaN into zero likelihood)
+from .linking import by_address
 from .op import PortableOp
 
 
@@ -73,7 +70,8 @@ def _rows(array: np.ndarray) -> np.ndarray:
     return array.copy().reshape(-1, array.shape[-1])
 
 
-_compiled_rows = numba.njit(_rows, cache=True)
+_compiled_rows = by_address(numba.njit(_rows, cache=True))
+_evaluate, _pull_back = by_address(evaluate), by_address(pull_back)
 
 
 @register_vectorization(Expand)
@@ -88,37 +86,26 @@ def _pull_together(op: ExpandGradient, node: Apply, *inputs: TensorVariable) -> 
     return op.make_node(x + zeros, cotangents + zeros).outputs
 
 
-def _cache_key(op: _ExpansionOp) -> str | None:
-    """All that a kernel holds, numbers and code, so that a graph with it is compiled only once."""
-    arrays = op.expansion.arrays
-    if any(array.nbytes > 10**6 for array in arrays):  # numba would keep only its address
-        return None
-    digest = hashlib.sha256(f"{op} {[array.shape for array in arrays]}".encode())
-    for module in (sys.modules[__name__], expansion, marginals, polynomials):
-        digest.update(inspect.getsource(module).encode())
-    for array in arrays:
-        digest.update(array.tobytes())
-    return digest.hexdigest()
-
-
-@register_funcify_and_cache_key(Expand)
+# These shells hold the coefficients, so they get no cache key; the kernels are cached on disk.
+@numba_funcify.register(Expand)
 def _expand_kernel(op: Expand, **_: Any) -> Any:
     arrays = op.expansion.arrays
 
     @numba.njit
     def kernel(x: np.ndarray) -> np.ndarray:
-        y, _ = evaluate(_compiled_rows(x), *arrays)
+        y, _ = _evaluate((_compiled_rows((x,)), *arrays))
         return y.reshape((*x.shape[:-1], y.shape[1]))
 
-    return kernel, _cache_key(op)
+    return kernel
 
 
-@register_funcify_and_cache_key(ExpandGradient)
+@numba_funcify.register(ExpandGradient)
 def _gradient_kernel(op: ExpandGradient, **_: Any) -> Any:
     arrays = op.expansion.arrays
 
     @numba.njit
     def kernel(x: np.ndarray, cotangents: np.ndarray) -> np.ndarray:
-        return pull_back(_compiled_rows(x), _compiled_rows(cotangents), *arrays).reshape(x.shape)
+        rows = _compiled_rows((x,)), _compiled_rows((cotangents,))
+        return _pull_back((*rows, *arrays)).reshape(x.shape)
 
-    return kernel, _cache_key(op)
+    return kernel

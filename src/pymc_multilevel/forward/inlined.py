@@ -11,7 +11,7 @@ import numba
 import numpy as np
 from numba.core.errors import NumbaError
 from numba.extending import is_jitted
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Constant
 
 from ..numerics.differences import FULL_DIGITS, plain_quotients, plain_stencil
 from ..simulation import ledger
@@ -62,13 +62,22 @@ _ONE_BY_ONE = """values = np.empty(count * size)
 _compiled: "weakref.WeakKeyDictionary[Simulator, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
-def inline(op: "Simulate", node: Apply) -> Any:
-    """The kernel for a node, or None if its simulator cannot run without Python."""
+def inline(op: "Simulate", node: Apply, frozen: bool = False) -> Any:
+    """The kernel for a node, or None if its simulator cannot run without Python.
+
+    It is compiled for the types that it will most likely get, with read-only constants if
+    they are ``frozen``, as they are within another kernel.
+    """
     simulator = op.evaluator.simulator
     method: Any = op.evaluator.method
     if not (is_jitted(simulator.function) and op.is_simple) or method.central:
         return None
-    types = tuple(numba.typeof(np.empty((1,) * x.ndim, x.dtype)) for x in node.inputs)
+    types = tuple(
+        numba.typeof(np.empty((1,) * x.ndim, x.dtype)).copy(
+            readonly=frozen and isinstance(x, Constant)
+        )
+        for x in node.inputs
+    )
     key, known = (_source(op, method.digits), types), _compiled.setdefault(simulator, {})
     if key not in known:
         known[key] = _compile(simulator, *key)

@@ -111,7 +111,7 @@ class Routine:
                 if not (
                     type(result) is np.ndarray
                     and result.shape == shape
-                    and result.dtype is float64
+                    and result.dtype == float64
                     and _finish(points, result, value, jacobian, cells)
                 ):
                     value, jacobian = self._resume(columns, result)
