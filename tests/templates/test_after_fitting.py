@@ -1,5 +1,7 @@
 """Prediction, updating and cross-validation, against a posterior that is known exactly."""
 
+from functools import partial
+
 import arviz as az
 import numpy as np
 import pandas as pd
@@ -10,7 +12,8 @@ from scipy import stats
 
 import linear
 import pymc_multilevel as pmm
-from pymc_multilevel._compat import PYMC_6
+import reused_nuts
+from pymc_multilevel._compat import PYMC_6, labelled
 from pymc_multilevel.distributions.fitted import FittedDensity
 from support import QUIET, assert_mean
 
@@ -51,9 +54,9 @@ def test_new_specimens_are_drawn_from_the_population_with_correlated_noise():
 
 def test_the_discrepancy_keeps_the_domain_of_the_fit():
     study = linear.template(pm.Normal.dist(), pmm.Noise(0.5, discrepancy=pmm.Legendre(1, 1.0)))
-    idata = pm.sample(
-        20, tune=20, chains=1, model=study.build(OLD), nuts_sampler="pymc", random_seed=1, **QUIET
-    )
+    model, rng = study.build(OLD), np.random.default_rng(0)
+    idata = linear.draws({}, k=rng.normal(size=4), y_discrepancy=("term", rng.normal(size=(4, 2))))
+    idata["constant_data"] = labelled(pm.backends.arviz.find_constants(model), model, ())
     k, b = (idata["posterior"][name].to_numpy() for name in ("k", "y_discrepancy"))
     conditions = pd.DataFrame({"x": [2.5]})
     np.testing.assert_allclose(
@@ -144,7 +147,8 @@ def test_the_fitted_density_keeps_skew_and_dependence():
 def test_chained_updates_give_the_full_posterior():
     study = linear.template()
     first = study.update(IDATA, TABLE[TABLE["id"].between(6, 8)], random_seed=1, **SAMPLING)
-    second = study.update(first, TABLE[TABLE["id"] > 8], random_seed=2, **SAMPLING)
+    sampler = partial(reused_nuts.sample, draws=1200, mode="CVM")
+    second = study.update(first, TABLE[TABLE["id"] > 8], random_seed=2, sampler=sampler)
     posterior, exact = second["posterior"], linear.exact_draws(TABLE, 40_000)["posterior"]
     assert set(posterior.data_vars) == {"k_mu", "k_sigma", "k"}
     assert posterior["id"].values.tolist() == [9, 10, 11]

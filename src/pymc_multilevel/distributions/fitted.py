@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from scipy import optimize, special
-from scipy.cluster.vq import vq
+import scipy
 
 _MOST_COMPONENTS = 8
 
@@ -58,7 +57,7 @@ class FittedDensity:
     def at(self, points: np.ndarray) -> np.ndarray:
         """The log-density at points of shape (points, variables)."""
         z, slopes = _warp(points, self.warp, np)
-        return special.logsumexp(self.mixture.table(z), axis=0) + slopes.sum(axis=-1)
+        return _total(self.mixture.table(z)) + slopes.sum(axis=-1)
 
     def logp(self, point: Any) -> Any:
         """The log-density at a tensor of shape (variables,)."""
@@ -66,6 +65,12 @@ class FittedDensity:
         terms = self.mixture.terms(z)
         top = terms.max()
         return top + pt.log(pt.exp(terms - top).sum()) + slopes.sum()
+
+
+def _total(table: np.ndarray) -> np.ndarray:
+    """The log of the sum of the components' densities; several times faster than SciPy's."""
+    top = table.max(axis=0)
+    return top + np.log(np.exp(table - top).sum(axis=0))
 
 
 def _warp(x: Any, parameters: np.ndarray, xp: Any) -> tuple[Any, Any]:
@@ -85,19 +90,20 @@ def _fit_warp(x: np.ndarray) -> np.ndarray:
 
     # Tails lighter than a normal's would hold a new posterior back with false confidence.
     bounds = [(-3, 3), (-3, 1), (-1.5, 1.5), (0.3, 1)]
-    center, log_scale, skew, tail = optimize.minimize(loss, [0, 0, 0, 1], bounds=bounds).x
+    center, log_scale, skew, tail = scipy.optimize.minimize(loss, [0, 0, 0, 1], bounds=bounds).x
     return np.array([mean + sd * center, np.log(sd) + log_scale, skew, tail])
 
 
 def _held_out(z: np.ndarray, held: np.ndarray, components: int) -> float:
     tables = (_fit_mixture(z[~part], components).table(z[part]) for part in (held, ~held))
-    return float(np.mean([special.logsumexp(table, axis=0).mean() for table in tables]))
+    return float(np.mean([_total(table).mean() for table in tables]))
 
 
 def _fit_mixture(z: np.ndarray, components: int) -> _Mixture:
     """Expectation-maximisation, with one imagined draw of the overall spread in each component."""
     seeds = z[np.random.default_rng(0).choice(len(z), components, replace=False)]
-    shares = (vq(z, seeds)[0] == np.arange(components)[:, None]) + 1e-3
+    nearest = ((z - seeds[:, None]) ** 2).sum(axis=-1).argmin(axis=0)
+    shares = (nearest == np.arange(components)[:, None]) + 1e-3
     overall, best = np.atleast_2d(np.cov(z.T)) + 1e-10 * np.eye(z.shape[1]), -np.inf
     for _ in range(200):
         counts = shares.sum(axis=1) + 1e-10
@@ -108,7 +114,7 @@ def _fit_mixture(z: np.ndarray, components: int) -> _Mixture:
         constants = np.log(counts / counts.sum()) + np.linalg.slogdet(whiteners)[1]
         mixture = _Mixture(constants - z.shape[1] * np.log(2 * np.pi) / 2, means, whiteners)
         table = mixture.table(z)
-        density = special.logsumexp(table, axis=0)
+        density = _total(table)
         if density.mean() < best + 2e-5:
             break
         shares, best = np.exp(table - density), density.mean()

@@ -14,6 +14,8 @@ from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
 
+from ..forward.interpreter import evaluate
+
 
 class Scaled(Transform):
     """Samples an unbounded variable in units of its own scale.
@@ -68,7 +70,7 @@ def check_positive(
 
 def at_typical_values(expression: Any) -> np.ndarray:
     """Evaluate a tensor with each of the current model's variables at its support point."""
-    return _pin(pt.as_tensor(expression), pm.modelcontext(None)).eval(mode="FAST_COMPILE")
+    return evaluate(_pin(pt.as_tensor(expression), pm.modelcontext(None)))
 
 
 def _pin(expression: TensorVariable, model: pm.Model) -> TensorVariable:

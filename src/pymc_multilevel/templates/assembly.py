@@ -16,7 +16,7 @@ from ..distributions.covariance import is_exchangeable
 from ..distributions.error_law import ErrorLaw
 from ..distributions.noise import Noise
 from ..errors import SimulatorError
-from . import calling, noise_free
+from . import calling
 from .pilot import choose_centering
 from .population import Correlated, Population
 from .table import Table, Units
@@ -72,6 +72,8 @@ class Assembly:
         table, observed = self.table, self.template.observed
         with self.model as model:
             if self.template.is_noise_free:
+                from . import noise_free  # it takes a second to import
+
                 self._add_inputs(integrate=True)
                 noise_free.observe(list(observed), self._shaped(), self.inputs, table)
                 return self

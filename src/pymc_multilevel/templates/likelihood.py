@@ -1,5 +1,6 @@
 """The log-likelihood of each measurement, and of each experiment as a whole."""
 
+import math
 from collections.abc import Callable
 from itertools import combinations_with_replacement
 from typing import Any
@@ -9,7 +10,6 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.replace import graph_replace
-from scipy import stats
 
 from .._compat import from_groups, group
 from ..distributions.centering import Recentered
@@ -59,21 +59,19 @@ def of_experiments(
     """
     joint, table = _Joint(assembly, posterior), assembly.table
     coords = {table.dim: table.labels}
-    if not (d := joint.start.shape[-1]):
+    if not joint.start.shape[-1]:
         return _labelled(
             joint.likelihood(joint.start)[0], posterior, table.dim, coords
         ).assign_attrs(error=0.0)
     center, root = _laplace(joint)
-    proposal = stats.multivariate_t(np.zeros(d), df=_NU)
     log_volume = np.linalg.slogdet(root)[1]
     # The logs of the sums of the weights, and of their squares.
     total, squares = np.full((2, *center.shape[:-1]), -np.inf)
     for pairs in range(1, _MOST // 2 + 1):
-        z = proposal.rvs(total.size, rng).reshape(center.shape)
+        z, log_q = _student(center.shape, rng)
         step = (root @ z[..., None])[..., 0]
         both = np.logaddexp(joint.density(center + step), joint.density(center - step))
-        log_q = proposal.logpdf(z.reshape(-1, d)).reshape(both.shape) - log_volume
-        weight = both - np.log(2) - log_q
+        weight = both - np.log(2) - log_q + log_volume
         total, squares = np.logaddexp(total, weight), np.logaddexp(squares, 2 * weight)
         if pairs % (_ROUND // 2) == 0:
             with np.errstate(invalid="ignore"):
@@ -83,6 +81,13 @@ def of_experiments(
                 break
     estimate = total - np.log(pairs)
     return _labelled(estimate, posterior, table.dim, coords).assign_attrs(error=float(error.max()))
+
+
+def _student(shape: tuple[int, ...], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Standard Student-t vectors along the last axis, and their log-densities."""
+    d, z = shape[-1], rng.normal(size=shape) / np.sqrt(rng.chisquare(_NU, (*shape[:-1], 1)) / _NU)
+    constant = math.lgamma((_NU + d) / 2) - math.lgamma(_NU / 2) - d / 2 * np.log(_NU * np.pi)
+    return z, constant - (_NU + d) / 2 * np.log1p((z**2).sum(axis=-1) / _NU)
 
 
 class _Joint:
