@@ -2,7 +2,8 @@
 
     python benchmarks/emulated.py --data FOLDER [--seeds 10] [--keep FOLDER] [PROBLEM ...]
 
-The long NUTS fit is both the reference and a contender. Lynx and hare have a published reference.
+The long NUTS fit is both the reference and a contender. Lynx and hare have a published reference,
+and the problems on which NUTS takes hours have one from long_chains.py.
 """
 
 import argparse
@@ -16,9 +17,12 @@ import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
+from scipy import special
 
+import long_chains
 import problems
 import pymc_multilevel as pmm
+from pymc_multilevel.cases.nasa import INTERVALS
 
 ROUGHLY = {"V_mu": np.log(30), "sigma": 0.3}
 
@@ -30,9 +34,17 @@ PROBLEMS = {
     "michaelis-menten-400": (partial(problems.michaelis_menten, count=400), 400, ROUGHLY),
     "lynx-hare": (problems.lynx_hare, 1, {"theta": [0.55, 0.03, 0.8, 0.02], "z_init": [34, 6]}),
     "warfarin": (problems.warfarin, 32, None),
+    "nasa": (problems.nasa, 1, None),
     "oscillators": (problems.oscillators, 15, {"w": np.full(15, 6.0)}),
     "hardening": (problems.hardening, 60, None),
     "tracer": (problems.tracer, 1, {"v": 0.9, "D": 0.4, "k": 0.03, "mass": 5.0}),
+}
+
+LONG_CHAINS = {
+    "warfarin": lambda data: long_chains.sample(long_chains.warfarin(data), 32, 60_000, thin=30),
+    "michaelis-menten-400": lambda data: long_chains.sample(
+        long_chains.michaelis_menten(data, 400), 4, 30_000, simulated=1
+    ),
 }
 
 
@@ -47,9 +59,9 @@ def counted(build, data):
     return build(data, wrap), made[0]
 
 
-def moments(idata, model, name):
+def moments(posterior, model, name):
     """Means, sds and the smallest bulk ESS."""
-    columns = [idata["posterior"][rv.name].to_numpy() for rv in model.free_RVs]
+    columns = [np.asarray(posterior[rv.name]) for rv in model.free_RVs]
     x = np.concatenate([c.reshape(*c.shape[:2], -1) for c in columns], axis=2)
     # Some rates have such heavy tails that their own sd is mostly Monte Carlo error.
     if name in ("theophylline", "warfarin"):
@@ -62,30 +74,48 @@ def moments(idata, model, name):
     return x.mean(axis=(0, 1)), x.std(axis=(0, 1)), ess
 
 
+def nuts_fit(model, start, ridged, draws=1500):
+    return pm.sample(
+        draws * 2 // 5 if ridged else draws,
+        tune=250 if ridged else 500,
+        chains=4,
+        cores=1,
+        model=model,
+        nuts_sampler="nutpie",
+        nuts={"adaptation": "low_rank"} if ridged else {},
+        random_seed=0,
+        progressbar=False,
+        compute_convergence_checks=False,
+        **({"initvals": start, "compile_kwargs": {"jitter_rvs": set()}} if start else {}),
+    )["posterior"]
+
+
+def weighted_prior(model, count=300_000):
+    """Moments of the nasa problem by importance sampling from its uniform prior."""
+    shares = np.random.default_rng(0).random((count, len(INTERVALS)))
+    logp, names = model.compile_logp(jacobian=False), [value.name for value in model.value_vars]
+    weights = special.softmax(
+        [logp(dict(zip(names, special.logit(u), strict=True))) for u in shares]
+    )
+    low, high = np.transpose(list(INTERVALS.values()))
+    x = low + (high - low) * shares
+    return weights @ x, np.sqrt(weights @ (x - weights @ x) ** 2), 1 / (weights @ weights)
+
+
 def long_fit(name, options):
     path = options.keep and options.keep / f"{name}.json"
     if path and path.exists():
         return json.loads(path.read_text())
     build, _, start = PROBLEMS[name]
     (model, simulator), clock = counted(build, options.data), time.process_time()
-    hard, ridged = name == "warfarin", name.startswith(("michaelis", "tracer"))
-    settings = {"target_accept": 0.9 if hard else 0.8} | (
-        {"adaptation": "low_rank"} if ridged else {}
-    )
-    idata = pm.sample(
-        3000 if hard else 600 if ridged else 1500,
-        tune=250 if ridged else 500,
-        chains=4,
-        cores=1,
-        model=model,
-        nuts_sampler="nutpie",
-        nuts=settings,
-        random_seed=0,
-        progressbar=False,
-        compute_convergence_checks=False,
-        **({"initvals": start, "compile_kwargs": {"jitter_rvs": set()}} if start else {}),
-    )
-    seconds, (mean, sd, ess) = time.process_time() - clock, moments(idata, model, name)
+    if name == "nasa":
+        mean, sd, ess = weighted_prior(model)
+    elif name in LONG_CHAINS:
+        mean, sd, ess = moments(LONG_CHAINS[name](options.data), model, name)
+    else:
+        posterior = nuts_fit(model, start, ridged=name.startswith(("michaelis", "tracer")))
+        mean, sd, ess = moments(posterior, model, name)
+    seconds = time.process_time() - clock
     if name == "lynx-hare":
         published = pd.read_csv(options.data / "lynx-hare" / "reference_posterior.csv")
         mean, sd = published["mean"].to_numpy(), published["sd"].to_numpy()
@@ -106,8 +136,9 @@ def main():
     logging.disable(logging.WARNING)
     for name in options.names:
         (build, count, _), nuts, rows = PROBLEMS[name], long_fit(name, options), []
-        print(f"\n{name}: NUTS has ESS {nuts['ess']:.0f}; runs per experiment for 1000:", end=" ")
-        print(f"{1000 * nuts['runs'] / nuts['ess'] / count:,.0f}", flush=True)
+        print(f"\n{name}: the reference has an ESS of {nuts['ess']:.0f}", flush=True)
+        if nuts["runs"]:
+            print(f"  NUTS needs {1000 * nuts['runs'] / nuts['ess'] / count:,.0f} runs for 1000")
         for seed in range(options.first_seed, options.first_seed + options.seeds):
             (model, simulator), clock = counted(build, options.data), time.process_time()
             try:
@@ -116,7 +147,7 @@ def main():
                 print(f"  seed {seed}: {error}", flush=True)
                 continue
             seconds = time.process_time() - clock
-            mean, sd, ess = moments(idata, model, name)
+            mean, sd, ess = moments(idata["posterior"], model, name)
             rows.append(
                 {
                     "runs/experiment": simulator.runs / count,

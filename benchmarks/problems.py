@@ -78,13 +78,18 @@ def saturable(ka, V, Vmax, Km, dose, t):
     return result
 
 
-def michaelis_menten(data, wrap=black_box, count=40):
+def michaelis_menten_data(count):
     """Every subject has a dose and sampling times of its own, so no emulator is shared."""
     rng = np.random.default_rng(2)
     t = np.array([0.25, 0.5, 1, 2, 3, 4, 6, 8, 12, 16]) * rng.uniform(0.9, 1.1, (count, 10))
     dose = rng.uniform(200, 400, count)
     truth = np.array([[1.2], [30], [1.2]]) * rng.lognormal(0, 0.25, (3, count))
     y = saturable(*truth, np.full(count, 4.0), dose, t) + rng.normal(0, 0.1, t.shape)
+    return dose, t, y
+
+
+def michaelis_menten(data, wrap=black_box, count=40):
+    dose, t, y = michaelis_menten_data(count)
     forward = wrap(saturable, "(),(),(),(),(),(t)->(t)")
     with pm.Model() as model:
         own = [population(*prior, count, 0.5) for prior in [("ka", 1), ("V", 40), ("Vmax", 1)]]
@@ -130,8 +135,12 @@ def lagged(Tlag, ka, V, Cl, dose, t):
     return (dose / V)[:, None] * ka / (ka - k) * (np.exp(-k * u) - np.exp(-ka * u))
 
 
+def warfarin_table(data):
+    return pd.read_csv(data / "warfarin" / "warfarin.csv").sort_values(["subject", "time_h"])
+
+
 def warfarin(data, wrap=black_box):
-    table = pd.read_csv(data / "warfarin" / "warfarin.csv").sort_values(["subject", "time_h"])
+    table = warfarin_table(data)
     subjects = table.groupby("subject")
     times = [rows["time_h"].to_numpy() for _, rows in subjects]
     forward = wrap(lagged, "(),(),(),(),(),(t)->(t)")

@@ -91,19 +91,24 @@ def test_shared_conditions_cost_the_same_for_more_experiments():
     assert runs[1] < 1.5 * runs[0] < 600
 
 
-def test_a_template_with_weak_data():
+@pytest.mark.parametrize("centred", [False, True])
+def test_weak_data_keep_the_neck_of_the_funnel(centred):
     study = pmm.Multilevel(
         lambda x: math.sinh(x),
         {"x": pmm.Population(pm.Normal, mu=0, sigma=pm.HalfNormal.dist(1))},
         {"y": pmm.Noise(sigma=2.0)},
     )
     data = np.array([1.0, -2.0, 0.5, 3.0, 0.0, -1.0])
-    idata = sample(study.build(pd.DataFrame({"y": data})), 500)
-    sigma, z = np.linspace(0.001, 4, 400), np.linspace(-5, 5, 401)
+    with pm.Model() as by_hand:
+        x = pm.Normal("x", 0, pm.HalfNormal("x_sigma"), shape=6)
+        pm.Normal("y", study.forward(x), 2.0, observed=data)
+    idata = sample(by_hand if centred else study.build(pd.DataFrame({"y": data})), 500)
+    sigma, z = np.arange(0.005, 4, 0.01), np.linspace(-5, 5, 401)
     likelihood = stats.norm(np.sinh(np.outer(sigma, z)), 2).pdf(data[:, None, None])
     weights = stats.norm.pdf(sigma) * (likelihood @ stats.norm.pdf(z)).prod(axis=0)
     assert_mean(idata["posterior"]["x_sigma"], np.average(sigma, weights=weights))
-    assert_mean(idata["posterior"]["x_sigma"] < 0.15, np.average(sigma < 0.15, weights=weights))
+    for neck in (0.03, 0.15):
+        assert_mean(idata["posterior"]["x_sigma"] < neck, np.average(sigma < neck, weights=weights))
     assert idata["posterior"].attrs["simulator_runs"] == study.forward.runs
 
 

@@ -38,16 +38,11 @@ class Curvature:
         cls, gradient: Callable[[np.ndarray], np.ndarray], points: np.ndarray, partition: Partition
     ) -> "Curvature":
         """The mean over some points, from one gradient per shared unknown and per block column."""
-        shared, local, scale = partition.shared, partition.local, partition.scale
+        shared, local = partition.shared, partition.local
         moves = [*shared, *local.T]
-        columns = np.zeros((len(scale), len(moves)))
-        for point in points:
-            here = gradient(point)
-            for j, move in enumerate(moves):
-                moved = point.copy()
-                moved[move] += 1e-7 * scale[move]
-                change = (here - gradient(moved)) * scale * 1e7 / len(points)
-                columns[:, j] += np.where(np.isfinite(change), change, 0.0)
+        columns = sum(_columns(gradient, p, moves, partition.scale)[1] for p in points) / len(
+            points
+        )
         corner, blocks = columns[shared, : len(shared)], columns[local][..., len(shared) :]
         edge = columns[local][..., : len(shared)]
         return cls(partition, (corner + corner.T) / 2, edge, (blocks + blocks.mT) / 2)
@@ -74,6 +69,36 @@ class Curvature:
         rows = scale[local][..., None]
         factors = scale[shared, None] * root, -rows * (roots @ half @ root), rows * roots
         return Frame(self.partition, centre, *factors)
+
+
+def block_curvature(
+    gradient: Callable[[np.ndarray], np.ndarray], point: np.ndarray, partition: Partition
+) -> tuple[np.ndarray, np.ndarray]:
+    """The blocks' slopes and their part of a `Curvature`, at one point."""
+    slope, columns = _columns(gradient, point, list(partition.local.T), partition.scale)
+    blocks = columns[partition.local]
+    return slope[partition.local], (blocks + blocks.mT) / 2
+
+
+def inverse_roots(matrices: np.ndarray, floor: float) -> np.ndarray:
+    """The inverse square roots of symmetric matrices, with their eigenvalues made positive."""
+    values, axes = np.linalg.eigh(matrices)
+    return axes / np.sqrt(np.maximum(np.abs(values), floor))[..., None, :] @ axes.mT
+
+
+def _columns(
+    gradient: Callable[[np.ndarray], np.ndarray],
+    point: np.ndarray,
+    moves: list[Any],
+    scale: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The gradient, and minus its change along each move, in units of the scale."""
+    moved = np.tile(point, (1 + len(moves), 1))
+    for row, move in zip(moved[1:], moves, strict=True):
+        row[move] += 1e-7 * scale[move]
+    slopes = np.array([gradient(row) for row in moved]) * scale
+    slopes, columns = slopes[0], (slopes[0] - slopes[1:]).T * 1e7
+    return np.where(np.isfinite(slopes), slopes, 0.0), np.where(np.isfinite(columns), columns, 0.0)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ Density = Callable[[np.ndarray], tuple[float, np.ndarray]]
 class State(NamedTuple):
     point: np.ndarray
     logp: float
-    gradient: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,7 @@ class Chart:
             log_volume = _place(position, centre, taper, scales, point, *arrays)
             logp, gradient = density(point)
             force = _force(gradient, position, taper, scales, *arrays)
-            return logp + log_volume, force, State(point, logp, gradient)
+            return logp + log_volume, force, State(point, logp)
 
         return read
 

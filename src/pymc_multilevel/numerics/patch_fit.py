@@ -11,7 +11,8 @@ from scipy import linalg
 from scipy.spatial.distance import cdist
 
 from .index_sets import total_degree
-from .patches import Patch, Region, everywhere, monomials
+from .patches import Patch, Region, everywhere, monomials, squashed, unbend
+from .sparse_terms import greedy_terms
 
 _MOST_TERMS = 700
 _MOST_KERNELS = 700
@@ -43,7 +44,9 @@ class _Data:
         own = weights[:, np.arange(outputs) + outputs * use_log].T
         reach = 1.2 * np.linalg.norm(self.scores, axis=1).max() + 1e-9
         kernels, signs = (np.empty((k, 0)), np.zeros(k)), self.signs * use_log
-        return Patch(self.region, reach, terms, *kernels, own, signs, error, everywhere(k))
+        return Patch(
+            self.region, reach, terms, *kernels, own, signs, error, everywhere(k), np.zeros(k)
+        )
 
 
 @numba.njit(cache=True, error_model="numpy")
@@ -73,16 +76,22 @@ def fit_patch(
     positive: np.ndarray,
     importance: np.ndarray,
     enough: float,
+    wide: bool = False,
 ) -> Patch:
     """Emulate runs ``x`` (points, inputs) -> ``y`` (points, outputs) over a cloud of inputs.
 
     ``importance`` (outputs,) weighs the errors. The search ends at an error of ``enough``.
+    A ``wide`` cloud spans a population, so that a few terms of high degree may serve it best.
     """
     choices = [positive, np.zeros_like(positive)][: 1 + positive.any()]
     sets = [_select(x, y, cloud, Region.around(cloud, logged), importance) for logged in choices]
     best, data = min(((_polynomial(d, None, enough), d) for d in sets), key=lambda p: p[0].error)
     if best.error <= enough or data.region.rank == 0:
         return best
+    if wide:
+        best = min(best, *[_sparse(d, cloud, enough) for d in sets], key=lambda p: p.error)
+        if best.error <= enough:
+            return best
     data, curved = _along_curvature(data)
     for power in (0.5, 1.0)[: data.region.rank - 1]:
         best = min(best, _polynomial(data, curved**power, enough), key=lambda p: p.error)
@@ -150,10 +159,35 @@ def _select(
 
 
 def _polynomial(data: _Data, curved: np.ndarray | None, enough: float) -> Patch:
-    """The best of nested sets of monomials, which one QR decomposition serves."""
     rank, count = data.region.rank, len(data.y)
     most = int(np.clip(0.7 * count, min(rank + 1, count), _MOST_TERMS))
-    terms = _ordered_terms(rank, most, curved)
+    return _nested(data, _ordered_terms(rank, most, curved), enough, by_degree=curved is None)
+
+
+def _sparse(data: _Data, cloud: np.ndarray, enough: float) -> Patch:
+    """Few monomials of the inputs themselves, each squashed as far as that helps."""
+    u = unbend(cloud, data.region.logged)
+    spread = np.where(u.std(axis=0) > 1e-13 * np.abs(u).max(axis=0), u.std(axis=0), np.inf)
+    region = replace(data.region, whiten=np.diag(1 / spread))
+    scores, most = region.scores(data.x), int(np.clip(len(data.y) // 3, len(spread) + 1, 150))
+    # The outputs' leading combinations are enough to choose by.
+    left, sizes, _ = np.linalg.svd((data.y - data.y.mean(0)) * data.importance, full_matrices=False)
+
+    def attempt(squash: np.ndarray) -> Patch:
+        own = replace(data, region=region, scores=squashed(scores, squash))
+        terms = greedy_terms(own.scores, own.care, (left * sizes)[:, :6], most)
+        return replace(_nested(own, terms, enough, by_degree=False), squash=squash)
+
+    best = min((attempt(np.full(len(spread), a)) for a in (0.0, 0.9)), key=lambda p: p.error)
+    for flip in np.eye(len(spread))[: 8 * (len(spread) <= 8)]:
+        if best.error > enough:
+            best = min(best, attempt(np.abs(best.squash - 0.9 * flip)), key=lambda p: p.error)
+    return best
+
+
+def _nested(data: _Data, terms: np.ndarray, enough: float, by_degree: bool) -> Patch:
+    """The best of nested sets of monomials, which one QR decomposition serves."""
+    rank, terms = data.region.rank, terms[: len(data.y)]
     design = monomials(data.scores, terms) * data.care[:, None]
     norms = np.linalg.norm(design, axis=0) + 1e-300
     q, r = linalg.qr(design / norms, mode="economic", check_finite=False)
@@ -162,7 +196,7 @@ def _polynomial(data: _Data, curved: np.ndarray | None, enough: float) -> Patch:
     projections, leverage = q.T @ targets, np.cumsum(q**2, axis=1)
     linear = min(rank + 1, usable)
     sizes = np.unique(np.geomspace(linear, usable, 12).round().astype(int))
-    if curved is None:  # whole degrees
+    if by_degree:
         sizes = np.unique([min(math.comb(rank + d, d), usable) for d in range(1, 15)])
     best = (np.inf, linear, data.targets)
     for size in sizes:

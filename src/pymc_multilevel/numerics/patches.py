@@ -63,6 +63,8 @@ class Patch:
     error: float
     #: The lower (inclusive) and upper limits (2, inputs) of the inputs that it may serve.
     box: np.ndarray
+    #: How soon each score saturates (inputs,); see `squashed`.
+    squash: np.ndarray
 
 
 class Quilt:
@@ -78,7 +80,9 @@ class Quilt:
         self._first = np.cumsum([0, *map(len, patches)])
         self._arrays = (
             np.cumsum([(0,) * 5, *sizes], axis=0),
-            np.array([[p.region.logged, p.region.centre, p.sharpness, *p.box] for p in flat]),
+            np.array(
+                [[p.region.logged, p.region.centre, p.sharpness, *p.box, p.squash] for p in flat]
+            ),
             np.array([p.region.whiten for p in flat]),
             np.array([p.reach for p in flat]),
             np.concatenate([p.terms for p in flat]).astype(np.uint32),
@@ -92,14 +96,18 @@ class Quilt:
     def _total(self) -> int:
         return int(self._sizes[self.groups].sum())
 
-    def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The flat outputs for inputs (rows, inputs), and their Jacobian (outputs, inputs)."""
-        return _emulate(x, self.groups, self._total, self._first, *self._arrays)
+    def __call__(self, x: np.ndarray, sloped: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """The flat outputs for inputs (rows, inputs), and their Jacobian (outputs, inputs).
+
+        Unless ``sloped``, the Jacobian is left unset.
+        """
+        return _emulate(x, self.groups, self._total, sloped, self._first, *self._arrays)
 
     def predict(self, x: np.ndarray, group: int) -> np.ndarray:
         """The outputs (points, outputs) of one group's emulator."""
         groups, total = np.full(len(x), group), len(x) * self._sizes[group]
-        flat, _ = _emulate(np.ascontiguousarray(x), groups, total, self._first, *self._arrays)
+        x = np.ascontiguousarray(x)
+        flat, _ = _emulate(x, groups, total, False, self._first, *self._arrays)
         return flat.reshape(len(x), -1)
 
 
@@ -115,6 +123,11 @@ def in_box(x: np.ndarray, box: np.ndarray) -> np.ndarray:
 def unbend(x: np.ndarray, logged: np.ndarray) -> np.ndarray:
     """Inputs with the chosen columns logged."""
     return np.log(x, out=np.array(x, dtype=float), where=logged)
+
+
+def squashed(scores: np.ndarray, squash: np.ndarray) -> np.ndarray:
+    """Scores with their tails drawn in, so that polynomials can follow outputs that level off."""
+    return scores / np.sqrt(1 + (squash * scores) ** 2)
 
 
 @_compiled
@@ -148,6 +161,7 @@ def _emulate(
     x: np.ndarray,
     groups: np.ndarray,
     total: int,
+    sloped: bool,
     first: np.ndarray,
     starts: np.ndarray,
     axes: np.ndarray,
@@ -163,7 +177,7 @@ def _emulate(
     widest = (starts[1:, 0] - starts[:-1, 0] + starts[1:, 4] - starts[:-1, 4]).max()
     features, logs = np.empty((k + 1, widest)), np.empty(k)
     z, trial, slope = np.empty(k), np.empty(k), np.empty(k + 1)
-    out = 0
+    out, skipped = 0, 0 if sloped else k
     for row in range(len(x)):
         patch, nearest, last = -1, np.inf, first[groups[row] + 1] - 1
         for candidate in range(first[groups[row]], last + 1):
@@ -186,23 +200,31 @@ def _emulate(
                 patch, nearest, z, trial = candidate, distance, trial, z
         low, high = starts[patch], starts[patch + 1]
         count, kernels = high[0] - low[0], high[4] - low[4]
-        _monomials(z, np.sqrt(nearest), reach[patch], terms[low[0] : high[0]], features)
+        for i in range(k):
+            if axes[patch, 5, i]:
+                shrink = 1 / np.sqrt(1 + (axes[patch, 5, i] * z[i]) ** 2)
+                nearest += z[i] ** 2 * (shrink**2 - 1)
+                z[i], trial[i] = z[i] * shrink, shrink**3
+            else:
+                trial[i] = 1.0
+        _monomials(z, np.sqrt(nearest), reach[patch], terms[low[0] : high[0]], features, skipped)
         if kernels:
-            _kernels(z, centres[low[1] : high[1]].reshape(k, -1), axes[patch, 2], features, count)
+            own_centres = centres[low[1] : high[1]].reshape(k, -1)
+            _kernels(z, own_centres, axes[patch, 2], features, count, skipped)
         width = count + kernels
         for output in range(high[3] - low[3]):
             own = weights[low[2] + output * width :]
-            for j in range(k + 1):
+            for j in range(skipped, k + 1):
                 feature, dot = features[j], 0.0
                 for t in range(width):
                     dot += own[t] * feature[t]
                 slope[j] = dot
             sign = signs[low[3] + output]
             value[out] = sign * np.exp(slope[k]) if sign else slope[k]
-            for j in range(k):
+            for j in range(skipped, k):
                 dot = 0.0
                 for i in range(k):
-                    dot += slope[i] * whiten[patch, i, j]
+                    dot += slope[i] * trial[i] * whiten[patch, i, j]
                 dot *= value[out] if sign else 1.0
                 jacobian[out, j] = dot / x[row, j] if axes[patch, 0, j] else dot
             out += 1
@@ -211,7 +233,12 @@ def _emulate(
 
 @numba.njit(cache=True, error_model="numpy", inline="always")
 def _monomials(
-    z: np.ndarray, radius: float, reach: float, terms: np.ndarray, features: np.ndarray
+    z: np.ndarray,
+    radius: float,
+    reach: float,
+    terms: np.ndarray,
+    features: np.ndarray,
+    skipped: int,
 ) -> None:
     """Fill the last row of ``features`` with the monomials, and the others with their slopes."""
     k, shrink, bend = len(z), 1.0, 0.0
@@ -222,24 +249,31 @@ def _monomials(
     features[:, 0], features[k, 0] = 0.0, 1.0
     for t in range(1, len(terms)):
         parent, i = terms[t, 0], terms[t, 1]
-        for j in range(k + 1):
-            features[j, t] = features[j, parent] * (shrink * z[i])
-        features[i, t] += features[k, parent]
+        features[k, t] = features[k, parent] * (shrink * z[i])
+        if not skipped:
+            for j in range(k):
+                features[j, t] = features[j, parent] * (shrink * z[i])
+            features[i, t] += features[k, parent]
     if radius > reach:
         for t in range(1, len(terms)):
             if terms[t, 0] == 0:
                 features[k, t] = z[terms[t, 1]]
                 continue
             outward = 0.0
-            for j in range(k):
+            for j in range(skipped, k):
                 outward += features[j, t] * z[j]
-            for j in range(k):
+            for j in range(skipped, k):
                 features[j, t] = shrink * features[j, t] + bend * outward * z[j]
 
 
 @_compiled
 def _kernels(
-    z: np.ndarray, centres: np.ndarray, sharpness: np.ndarray, features: np.ndarray, start: int
+    z: np.ndarray,
+    centres: np.ndarray,
+    sharpness: np.ndarray,
+    features: np.ndarray,
+    start: int,
+    skipped: int,
 ) -> None:
     """Inverse multiquadrics and their slopes, written after the monomials."""
     k, count = centres.shape
@@ -250,7 +284,7 @@ def _kernels(
             kernel[c] += ((z[j] - centres[j, c]) * sharpness[j]) ** 2
     for c in range(count):
         kernel[c] = 1 / np.sqrt(kernel[c])
-    for j in range(k):
+    for j in range(skipped, k):
         slope, factor = features[j, start:], sharpness[j] ** 2
         for c in range(count):
             slope[c] = (centres[j, c] - z[j]) * factor * kernel[c] * kernel[c] * kernel[c]

@@ -1,53 +1,22 @@
 """Markov chains on the emulated posterior: NUTS within a mode, and jumps between modes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-import arviz as az
 import numpy as np
 
 from ...numerics.arrow import Curvature, Frame
 from ...numerics.charts import Chart, State
 from ...numerics.nuts import Statistics, transition
 from .density import Density
+from .draws import Draws, named_statistics
+from .moves import Funnel, differential_moves
 from .search import Modes
 from .structure import Structure
 
-_ACCEPTANCE = 0.85
-
-
-@dataclass
-class Draws:
-    """Points (chains, draws, unknowns), and arrays (chains, draws) by name."""
-
-    points: np.ndarray
-    statistics: dict[str, np.ndarray]
-    #: For each site, true outputs (chains, draws, outputs) with NaN for the emulated ones.
-    given: list[np.ndarray] | None = None
-
-    @property
-    def flat(self) -> np.ndarray:
-        return self.points.reshape(-1, self.points.shape[-1])
-
-    def map(self, function: Callable[..., np.ndarray], *others: "Draws") -> "Draws":
-        """Apply a function to each array, together with its counterparts in other draws."""
-        every = (self, *others)
-        statistics = {k: function(*[d.statistics[k] for d in every]) for k in self.statistics}
-        given = self.given and [
-            function(*a) for a in zip(*[d.given or [] for d in every], strict=True)
-        ]
-        return Draws(function(*[d.points for d in every]), statistics, given)
-
-    def mixing(self) -> tuple[float, float]:
-        """The smallest effective sample size and the largest R-hat."""
-        centred = self.points - self.points.mean(axis=(0, 1))
-        memory = np.einsum("cdk,cdk->k", centred[:, 1:], centred[:, :-1])
-        memory /= np.einsum("cdk,cdk->k", centred, centred) + 1e-300
-        # The estimates are slow, so they go to the unknowns that look worst.
-        worst = [self.points[..., k] for k in np.argsort(memory)[-12:]]
-        halves = [x if len(x) > 1 else x[:, : x.size // 2 * 2].reshape(2, -1) for x in worst]
-        sizes, ratios = [float(az.ess(x)) for x in worst], [float(az.rhat(x)) for x in halves]
-        return min(sizes), float(np.nan_to_num(ratios, nan=np.inf).max())
+#: What NUTS aims to accept, alone and with sweeps of random walks that reach where it does not.
+_ACCEPTANCE, _ACCEPTANCE_WITH_SWEEPS = 0.85, 0.7
+_SWEEPS = 12
 
 
 @dataclass
@@ -57,6 +26,10 @@ class Cell:
     chart: Chart
     curvature: Curvature | None = None
     step: float = 0.3
+    funnel: Funnel | None = None
+    #: The blocks of earlier draws, and how many of their differences to try between transitions.
+    archive: np.ndarray | None = None
+    sweeps: int = 0
 
     @property
     def frame(self) -> Frame:
@@ -87,7 +60,7 @@ class Chains:
         return int(np.argmin([np.sum(c.frame.shared_scores(point) ** 2) for c in self.cells]))
 
     def state(self, point: np.ndarray) -> State:
-        return State(point, *self.density(point))
+        return State(point, float(self.density.terms_at(point).sum()))
 
     def scatter(self) -> None:
         """Start the chains afresh, some in each mode."""
@@ -99,9 +72,9 @@ class Chains:
                 if chain >= len(self.cells):
                     centre[local[block]] = centres[chain % len(centres)]
             shift = frame.push(self.rng.normal(size=len(centre)))
-            trials = (self.state(centre + part * shift) for part in (0.7, 0.2, 0.02))
-            usable = (x for x in trials if np.isfinite(x.logp + x.gradient.sum()))
-            self.states.append(next(usable, None) or self.state(frame.centre))
+            trials = (centre + part * shift for part in (0.7, 0.2, 0.02))
+            usable = (x for x in trials if np.isfinite(np.hstack(self.density(x))).all())
+            self.states.append(self.state(next(usable, frame.centre)))
 
     def explore(self, draws: int, jumps: bool) -> np.ndarray:
         """Adapt to the emulators as they now are, and return some points (points, unknowns)."""
@@ -111,13 +84,13 @@ class Chains:
         self._adapt(self.run(25, tune=True, jumps=False, skip=10))
         found = self.run(draws, tune=True, jumps=jumps)
         self._adapt(found)
-        self.heights = found
+        self.explored = found
         return found.flat
 
     def drop_negligible(self) -> None:
         """Forget the modes that the chains left, or found to be far below the best."""
-        cells = np.array([self.cell_of(point) for point in self.heights.flat])
-        logp, masses = self.heights.statistics["lp"].ravel(), np.full(len(self.cells), -np.inf)
+        cells = np.array([self.cell_of(point) for point in self.explored.flat])
+        logp, masses = self.explored.statistics["lp"].ravel(), np.full(len(self.cells), -np.inf)
         for i, cell in enumerate(self.cells):
             if (cells == i).sum() >= 10:
                 masses[i] = logp[cells == i].mean() + cell.frame.log_volume
@@ -139,7 +112,7 @@ class Chains:
         for draw in range(draws):
             for chain, state in enumerate(self.states):
                 state = self.flip(self.jump(state)) if jumps else self.flip(state)
-                state, row = self.slide(state, tune)
+                state, row = self.slide(self.shuffle(self.rescale(state)), tune)
                 self.states[chain], points[chain, draw], rows[chain, draw] = state, state.point, row
         return Draws(points, named_statistics(rows)).map(lambda x: x[:, skip:])
 
@@ -154,7 +127,8 @@ class Chains:
         if tune:
             self._tuned += 1
             gain = 2.5 * len(self.cells) ** 0.5 / (self._tuned + 3) ** 0.7
-            cell.step = max(cell.step * np.exp(gain * (found.acceptance_rate - _ACCEPTANCE)), 0.02)
+            aim = _ACCEPTANCE_WITH_SWEEPS if cell.sweeps else _ACCEPTANCE
+            cell.step = max(cell.step * np.exp(gain * (found.acceptance_rate - aim)), 0.02)
         elif self.cell_of(new.point) != index:  # the way back would use another metric
             new = state
         return new, (*found, cell.step, new.logp)
@@ -175,6 +149,29 @@ class Chains:
             return proposal
         return state
 
+    def rescale(self, state: State) -> State:
+        """Propose another spread for a population."""
+        if not (funnel := self.cells[here := self.cell_of(state.point)].funnel):
+            return state
+        point, log_jacobian = funnel.propose(state.point, self.rng)
+        proposal = self.state(point)
+        accepted = np.log(self.rng.random()) < proposal.logp - state.logp + log_jacobian
+        return proposal if accepted and self.cell_of(point) == here else state
+
+    def shuffle(self, state: State) -> State:
+        """Random walks of the blocks, each accepted on its own."""
+        cell, local = self.cells[self.cell_of(state.point)], self.structure.partition.local
+        if cell.archive is None or not cell.sweeps:
+            return state
+        point, terms = state.point, self.density.terms_at(state.point)
+        for step in differential_moves(cell.archive, cell.sweeps, self.rng):
+            moved = point.copy()
+            moved[local] += step
+            there = self.density.terms_at(moved)
+            point, accepted = self.accept_blocks(point, moved, there - terms, 0.0)
+            terms = np.where(np.append(accepted, False)[self.structure.term_blocks], there, terms)
+        return State(point, float(terms.sum()))
+
     def flip(self, state: State, allowed: np.ndarray | None = None) -> State:
         """Propose that blocks with several modes move between two of them, each on its own."""
         if not self.modes.alternatives:
@@ -187,11 +184,11 @@ class Chains:
                 stretch = factors[b] @ np.linalg.inv(factors[a]) * self.rng.choice([-1.0, 1.0])
                 point[local[block]] = centres[b] + stretch @ (point[local[block]] - centres[a])
                 volumes[block] = np.linalg.slogdet(stretch)[1]
-        change = self.density.evaluate(point).terms - self.density.evaluate(state.point).terms
+        change = self.density.terms_at(point) - self.density.terms_at(state.point)
         return self.state(self.accept_blocks(state.point, point, change, volumes)[0])
 
     def accept_blocks(
-        self, old: np.ndarray, new: np.ndarray, change: np.ndarray, extra: np.ndarray
+        self, old: np.ndarray, new: np.ndarray, change: np.ndarray, extra: Any
     ) -> tuple[np.ndarray, np.ndarray]:
         """Metropolis for each block, given the change in the terms and more for each block."""
         structure, point = self.structure, old.copy()
@@ -222,23 +219,9 @@ class Chains:
             factors = np.sqrt(positions.std(axis=0) / forces.std(axis=0))
             factors[partition.local[several]] = 1.0
             cell.chart = chart.stretched(np.clip(np.nan_to_num(factors, nan=1.0), 0.02, 50))
-
-
-def named_statistics(rows: np.ndarray) -> dict[str, np.ndarray]:
-    names = (*Statistics._fields, "step_size", "lp")
-    types = {"diverging": bool, "n_steps": int}
-    return {name: rows[..., i].astype(types.get(name, float)) for i, name in enumerate(names)}
-
-
-def until_mixed(more: Callable[[int], Draws], draws: int, share: float) -> Draws:
-    """Lengthen and thin the chains until their effective size is a share of what is kept."""
-    found = kept = more(draws)
-    while (length := found.points.shape[1]) < 24 * draws:
-        size, ratio = kept.mixing()
-        wanted = share * len(kept.flat)
-        if size >= wanted and (ratio < 1.02 or len(kept.flat) < 2000):
-            break
-        longer = int(length * np.clip(1.2 * wanted / max(size, 1.0), 1.25, 3))
-        found = found.map(lambda *parts: np.concatenate(parts, axis=1), more(longer - length))
-        kept = found.map(lambda x: x[:, np.arange(draws) * x.shape[1] // draws])
-    return kept
+            cell.funnel = Funnel.measure(self.density, cell.frame, some)
+            cell.archive = own[:, partition.local]
+            # A normal posterior allows a pace of about 1.4. Walls in a few blocks hold up all.
+            pace = cell.step * self.density.size**0.25
+            walled = partition.local.size and pace < (1.1 if cell.sweeps else 0.55)
+            cell.sweeps = _SWEEPS if walled else 0

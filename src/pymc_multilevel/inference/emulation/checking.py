@@ -12,7 +12,6 @@ from scipy import stats
 from scipy.spatial.distance import cdist
 
 from ...numerics.patches import Quilt, Region, farthest_points
-from .density import Truth
 from .emulators import Emulators, Visits
 
 
@@ -107,14 +106,10 @@ def check(
         & (np.bincount(site.groups, ~flags) > 0)
         for site, groups, flags in zip(sites, emulators.learners, skip, strict=True)
     ]
-    log_ratios = np.where([_failed(truth) for truth in truths[:size]], -np.inf, ratios[:size])
+    log_ratios = np.where([truth.any_failed for truth in truths[:size]], -np.inf, ratios[:size])
     return Check(
         np.sqrt(error**2 + tails), np.sqrt(bound**2 + tails), variances, fragile, log_ratios
     )
-
-
-def _failed(truth: Truth) -> bool:
-    return any(rows.any() for rows in truth.failed)
 
 
 def _spread(ratios: np.ndarray) -> tuple[float, float]:
@@ -152,7 +147,7 @@ def _rival(emulators: Emulators, s: int) -> tuple[Quilt, np.ndarray]:
     site, rng = emulators.density.sites[s], emulators.rng
     current, learners = site.stand_in, [own[0] for own in emulators.learners[s]]
     assert isinstance(current, Quilt)
-    counts = {x: int(np.clip(x.count // 4, 30, 400)) for x in learners}
+    counts = {x: int(np.clip(x.count // 4 * emulators.weight(s), 30, 400)) for x in learners}
     emulators.run({x: x.choose(count, rng) for x, count in counts.items()})
     before = [len(site.known(x.group)[0]) for x in learners]
     emulators.run({x: rng.permutation(x.cloud)[:count] for x, count in counts.items()})

@@ -80,9 +80,23 @@ class Climber:
         idle = self.frame.block_volumes[~self.active].sum()
         return self.height + self.frame.log_volume - idle
 
+    @property
+    def arrived(self) -> bool:
+        """Whether there is little left to gain, going by the curvature."""
+        return self.gain < 4 * self._small
+
+    @property
+    def _small(self) -> float:
+        return 0.3 + 0.01 * len(self.point) * (self.active.mean() if len(self.active) else 1)
+
     def install(self, tangents: Mapping[int, StandIn] | None = None) -> None:
-        for s, own in (tangents or self.tangents).items():
-            self.density.sites[s].stand_in = own
+        self.density.install(tangents or self.tangents)
+
+    def guess(self, count: int, rng: np.random.Generator, width: float = 1.0) -> np.ndarray:
+        """Displacements (count, unknowns) within its mode, going by the curvature."""
+        return width * np.array(
+            [self.frame.push(z) for z in rng.normal(size=(count, len(self.point)))]
+        )
 
     def probe(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """The height of a point, its gradient and its terms."""
@@ -177,7 +191,7 @@ class Climber:
         self.install({s: replace(own, slope=self.tangents[s].slope) for s, own in tangents.items()})
         height, _, terms = self.probe(point)
         failed, by_block = self.structure.blocks_of(truth.failed), self.structure.by_block
-        if any(rows.any() for rows in truth.failed):
+        if truth.any_failed:
             height = -np.inf
         gains = np.where(failed, -np.inf, by_block(terms - self._terms))
         self.block_damping = self.block_damping * _adjustment(
@@ -196,7 +210,7 @@ class Climber:
             self.tangents = {
                 s: replace(own, travel=20 * own.travel) for s, own in self.tangents.items()
             }
-        small = 0.3 + 0.01 * len(point) * (self.active.mean() if len(self.active) else 1)
+        small = self._small
         stuck = promised < small / 10 and self.damping > 1
         self.done = stuck or (self.gain < small and self._drift < 4 * small)
 
@@ -255,8 +269,7 @@ def place(climbers: Sequence[Climber], runs: Runs) -> list[Truth]:
                 )
         climber.install()
         climber.offset = 0 * climber.offset
-        failed = any(rows.any() for rows in truth.failed)
-        climber.height = -np.inf if failed else climber.probe(climber.point)[0]
+        climber.height = -np.inf if truth.any_failed else climber.probe(climber.point)[0]
     return truths
 
 

@@ -1,8 +1,9 @@
 """A model's log-density on one flat vector, with stand-ins where it calls simulators."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from ...forward.graph import simulator_calls
 from ...forward.op import Simulate
 from ..target import rewire
 from .runs import Runs
-from .sites import Emulate, Site
+from .sites import Emulate, Needed, Site, StandIn
 
 MOST_INPUTS = 40
 
@@ -46,6 +47,10 @@ class Truth(NamedTuple):
 
     given: list[np.ndarray]
     failed: list[np.ndarray]
+
+    @property
+    def any_failed(self) -> bool:
+        return any(rows.any() for rows in self.failed)
 
 
 class Density:
@@ -73,7 +78,8 @@ class Density:
         sizes = [math.prod(shape) for shape in self.term_shapes]
         #: Which terms are a free variable's, and not the data's.
         self.is_prior = np.repeat([x in model.free_RVs for x in self.variables], sizes)
-        self._ones = np.ones(sum(sizes))
+        self._ones, self._prior_weights = np.ones(sum(sizes)), 1.0 * self.is_prior
+        self._plain: Any = None
 
     def flat(self, graph: Sequence[Any]) -> list[Any]:
         """A graph in the model's value variables, put in terms of the flat vector."""
@@ -83,29 +89,52 @@ class Density:
         """Whether a variable needs a simulator run that differs from point to point."""
         return any(self.vector in ancestors(call.inputs) for call in simulator_calls([variable]))
 
+    def install(self, stand_ins: Mapping[int, StandIn]) -> None:
+        for s, stand_in in stand_ins.items():
+            self.sites[s].stand_in = stand_in
+
     def evaluate_once(self, graph: Sequence[Any]) -> list[np.ndarray]:
         function = compile_graph(
             [self.vector], graph, mode="FAST_COMPILE", on_unused_input="ignore"
         )
         return function(self.start)
 
-    def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        logp, gradient, *_ = self._function(point, self._ones)
+    def __call__(
+        self, point: np.ndarray, weights: np.ndarray | None = None
+    ) -> tuple[float, np.ndarray]:
+        logp, gradient, *_ = self._function(point, self._ones if weights is None else weights)
         return float(logp), gradient
+
+    def prior_gradient(self, point: np.ndarray) -> np.ndarray:
+        """The gradient of the free variables' terms, without the cost of the emulators."""
+        return self._call(self._function, "nothing", None, point, self._prior_weights)[1]
 
     def evaluate(
         self, point: np.ndarray, given: Given | None = None, weights: np.ndarray | None = None
     ) -> Evaluation:
         """Everything at a point. ``weights`` multiplies the terms."""
-        for site, outputs in zip(self.sites, given or (), strict=False):
-            site.given = outputs
-        logp, gradient, terms, *slopes = self._function(
-            np.ascontiguousarray(point), self._ones if weights is None else weights
-        )
-        for site in self.sites:
-            site.given = None
+        weights = self._ones if weights is None else weights
+        logp, gradient, terms, *slopes = self._call(self._function, "slopes", given, point, weights)
         x, y = [site.x for site in self.sites], [site.y for site in self.sites]
         return Evaluation(float(logp) if logp == logp else -np.inf, gradient, terms, x, y, slopes)
+
+    def terms_at(self, point: np.ndarray, given: Given | None = None) -> np.ndarray:
+        """The terms alone. The sites hold their inputs and outputs afterwards."""
+        if self._plain is None:
+            return self._call(self._function, "values", given, point, self._ones)[2]
+        return self._call(self._plain, "values", given, point)[0]
+
+    def compile_terms(self) -> None:
+        """Make `terms_at` faster, for work that calls it often enough to repay the compilation."""
+        self._plain = self._plain or self._compile([self.vector], [self._joined_terms()])
+
+    def _call(self, function: Any, needed: Needed, given: Given | None, *inputs: np.ndarray) -> Any:
+        for site, outputs in zip_longest(self.sites, given or ()):
+            site.needed, site.given = needed, outputs
+        found = function(*map(np.ascontiguousarray, inputs))
+        for site in self.sites:
+            site.needed, site.given = "slopes", None
+        return found
 
     def simulate(
         self,
@@ -164,8 +193,7 @@ class Density:
     @cached_property
     def _function(self) -> Any:
         weights = pt.tensor("weights", shape=self._ones.shape, dtype="float64")
-        terms = pt.concatenate([term.ravel() for term in self.terms])
-        (terms,) = rewrite_graph(clone_replace([terms]), include=("canonicalize", "stabilize"))
+        terms = self._joined_terms()
         nodes = (x.owner for x in ancestors([terms]) if x.owner)
         outputs = {n.op.site: n.outputs[0] for n in nodes if isinstance(n.op, Emulate)}
         logp = pt.switch(weights > 0, terms, 0.0).sum()
@@ -176,9 +204,15 @@ class Density:
                 "sample_emulated needs the gradient of everything but the simulators, and this "
                 f"model has none ({error}). Wrap that part in a ForwardModel, or use pm.sample."
             ) from error
-        graph = [logp, slopes[0], terms, *slopes[1:]]
+        return self._compile([self.vector, weights], [logp, slopes[0], terms, *slopes[1:]])
+
+    def _joined_terms(self) -> Any:
+        terms = pt.concatenate([term.ravel() for term in self.terms])
+        return rewrite_graph(clone_replace([terms]), include=("canonicalize", "stabilize"))[0]
+
+    def _compile(self, inputs: list[Any], outputs: list[Any]) -> Any:
         with self.model:
-            function = compile_graph([self.vector, weights], graph)
+            function = compile_graph(inputs, outputs)
         function.trust_input = True
         return function
 

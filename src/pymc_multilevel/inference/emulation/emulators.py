@@ -1,8 +1,8 @@
 """Training the sites' emulators where the posterior is, with runs where they are needed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,15 +10,19 @@ from ...numerics.patches import Quilt, everywhere, in_box
 from .density import Density
 from .learner import Learner
 from .runs import Runs
-from .sites import Site
-
-if TYPE_CHECKING:
-    from .climbing import Climber
+from .sites import Site, StandIn
 
 #: The most numbers held for one site's inputs over draws, and the most points in one cloud.
 _ELEMENTS, _CLOUD = 20_000_000, 20_000
 #: A row gets no more than this many times the runs that a quadratic takes, but for checks.
 _MOST = 30
+
+
+class Guess(NamedTuple):
+    """Points from a guess at a mode, and stand-ins there for the sites that have no emulator."""
+
+    stand_ins: Mapping[int, StandIn]
+    points: np.ndarray
 
 
 @dataclass
@@ -90,31 +94,33 @@ class Emulators:
             if site.crowded:
                 self._rough(s, self.visit(prior)[s].x)
 
-    def follow(self, climbers: Sequence["Climber"]) -> bool:
-        """Move the crowded sites' emulators to the climbers; True if they were fair there."""
+    def follow(self, guesses: Sequence[Guess]) -> bool:
+        """Move the crowded sites' emulators to some guesses; True if they were fair there."""
         sites = self.density.sites
-        if not any(site.crowded for site in sites):
-            return True
         visits = []
-        for climber in climbers:
-            climber.install()
-            scores = self.rng.normal(size=(-(-100 // len(climbers)), self.density.size))
-            visits.append(self.visit([climber.point + 1.5 * climber.frame.push(z) for z in scores]))
-        misses = [
-            self._rough(s, np.concatenate([visit[s].x for visit in visits]))
+        for stand_ins, points in guesses:
+            self.density.install(stand_ins)
+            visits.append(self.visit(points))
+        misses = {
+            s: self._rough(s, np.concatenate([visit[s].x for visit in visits]))
             for s, site in enumerate(sites)
             if site.crowded
-        ]
-        return max(misses) < 0.05
+        }
+        return max(miss * self.weight(s) for s, miss in misses.items()) < 0.05
 
-    def seed(self, guesses: Sequence[tuple["Climber", np.ndarray]]) -> None:
+    def weight(self, s: int) -> float:
+        """A site's rows, relative to the largest of the sites that share its runs."""
+        site = self.density.sites[s]
+        return site.rows / max(other.rows for other in self.density.sites if site.pools_with(other))
+
+    def seed(self, guesses: Sequence[Guess]) -> None:
         """Train a patch for each row in each mode, given points from a guess at each mode."""
         trained: dict[int, Quilt] = {}
         for s, site in enumerate(self.density.sites):
             visits = []
-            for climber, points in guesses:
+            for stand_ins, points in guesses:
                 # Tangents could hand the next simulator inputs that it would never get.
-                climber.install(climber.tangents | trained)
+                self.density.install({**stand_ins, **trained})
                 visits.append(self.visit(points)[s])
             if site.crowded:
                 visits = [Visits(np.concatenate([v.x for v in visits]), visits[0].importance)]
@@ -228,7 +234,7 @@ class Emulators:
             Learner(site, g, everywhere(site.inputs), *self._cloud(site, g, visit))
             for g in range(len(site.members))
         ]
-        count = 20 + 12 * site.inputs**2 // 2
+        count = 20 + int(6 * site.inputs**2 * self.weight(s))
         before = [len(site.known(learner.group)[0]) for learner in learners]
         self.run({x: self.rng.permutation(x.cloud)[: min(count, 400)] for x in learners})
         misses = []

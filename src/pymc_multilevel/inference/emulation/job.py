@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from .chains import Chains, Draws, until_mixed
+from .chains import Chains
 from .checking import Check, check
 from .density import Density
+from .draws import Draws, until_mixed
 from .emulators import Emulators
 from .runs import Runs
 from .search import Modes, Search
 from .structure import survey
+from .tempering import Leaps, Tempering, suits_tempering
 
 #: Chains are lengthened and thinned until every effective sample size is this share of the draws.
 EFFECTIVE = 0.3
@@ -36,9 +38,8 @@ class Job:
         prior = density.draw_prior(300, rng)
         self.structure = survey(density, prior[:100], rng)
         self.emulators = Emulators(density, self.runs, tolerance, rng)
-        self.search = Search(
-            density, self.structure, self.emulators, self.runs, prior, rng, self.report
-        )
+        kind = Tempering if suits_tempering(density, self.structure) else Search
+        self.search = kind(density, self.structure, self.emulators, prior, rng, self.report)
         self.chains = self._chains(Modes([]))
         self.stage, self.correction = "finding modes", "none"
         #: The runs made and the error measured at the end of each round.
@@ -85,7 +86,8 @@ class Job:
             stuck = turn >= 3 and errors[-1] > 0.7 * errors[-3]
             # While a check finds far more than was expected, more rounds will still help.
             known = turn >= 6 or errors[-1] < max(0.3, 2 * emulators.expected_error)
-            beaten = found.has_failures or setbacks >= 3 or not hopeful or (stuck and not ready)
+            stalled = (settled and not hopeful) or (stuck and not ready)
+            beaten = found.has_failures or setbacks >= 3 or stalled
             if turn and known and beaten:
                 break
         return None
@@ -123,14 +125,13 @@ class Job:
     def best_so_far(self) -> Draws | None:
         """Draws from whatever stands in for the simulators by now, if anything does."""
         modes, self.correction = self.chains.modes, "none"
-        if not modes.frames:
-            if (best := self.search.best) is None or not best.active.all():
-                return None
-            best.install()
-            modes = Modes([best.frame])
-        self.chains = self._chains(modes)
+        if not (best := modes if modes.frames else self.search.so_far()):
+            return None
+        self.chains = self._chains(best)
         self.chains.explore(60, jumps=True)
         return self.emulated_draws(0.0)
 
     def _chains(self, modes: Modes) -> Chains:
+        if isinstance(self.search, Tempering):
+            return Leaps(self.search, modes, self.shape[0])
         return Chains(self.density, self.structure, modes, self.shape[0], self.rng)

@@ -68,7 +68,10 @@ class Learner:
 
     def fit(self, enough: float) -> None:
         enough /= len(self.site.members[self.group]) * self.optimism * max(self.share, 0.005)
-        patch = fit_patch(*self._data(), self.cloud, self.site.positive, self.importance, enough)
+        site = self.site
+        patch = fit_patch(
+            *self._data(), self.cloud, site.positive, self.importance, enough, site.crowded
+        )
         self.patch = replace(patch, box=self.box)
 
     def halves(self) -> list["Learner"]:

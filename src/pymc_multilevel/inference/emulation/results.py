@@ -14,8 +14,8 @@ from pytensor.graph.fg import FunctionGraph
 from ... import _compat
 from ...forward.graph import simulator_calls
 from ...forward.op import Simulate
-from .chains import Draws
 from .density import Density, calls_inside
+from .draws import Draws
 
 _log = logging.getLogger("pymc_multilevel")
 
@@ -44,12 +44,11 @@ def gather(
 
     values: dict[tuple[str, str], np.ndarray] = {}
     for index in np.ndindex(shape):
-        found = density.evaluate(
-            draws.points[index], draws.given and [y[index] for y in draws.given]
-        )
-        row = dict(zip(names, function(draws.points[index], *found.y), strict=True))
+        point = draws.points[index]
+        terms = density.terms_at(point, draws.given and [y[index] for y in draws.given])
+        row = dict(zip(names, function(point, *[site.y for site in density.sites]), strict=True))
         for name, (place, term_shape) in places.items():
-            row["log_likelihood", name] = found.terms[place].reshape(term_shape)
+            row["log_likelihood", name] = terms[place].reshape(term_shape)
         for key, value in row.items():
             if key not in values:
                 values[key] = np.empty(shape + value.shape, value.dtype)

@@ -2,46 +2,54 @@
 
 import numpy as np
 
-from .chains import Draws, until_mixed
 from .checking import Check
-from .correction import Metropolis, reweight
+from .draws import Draws, until_mixed
+from .importance import reweighted
 from .job import EFFECTIVE, Job
+from .metropolis import Metropolis
 
 
 def corrected(job: Job) -> Draws:
     """Draws for which the rough rows are run, and the others pass the check."""
-    chains, rough = job.chains, [np.zeros(site.rows, bool) for site in job.density.sites]
-    found = job.last
-    for _ in range(3):
-        if found.efficiency < 0.5:
-            break
-        job.report("sampling")
-        draws = job.emulated_draws(EFFECTIVE * 1.2 / found.efficiency)
-        found = job.check(draws.flat, 40, 10)
-        if found.efficiency > 0.6:
-            rough = _all_rough(job, draws.flat, found, rough)
-            job.report("correcting with the simulator")
-            job.correction = "importance" if any(map(np.any, rough)) else "none"
-            job.runs.expect(len(draws.flat) * sum(map(np.sum, rough)))
-            if weighted := reweight(job.density, job.runs, draws, rough, job.rng):
-                return weighted
-            break
-        job.emulators.learn_from(found.variances, thorough=False)
-        job.emulators.improve(patient=True)
-        found = job.check(chains.explore(150, jumps=True), 20, 6)
-    points, cells = chains.explore(150, jumps=True), chains.cells
-    found = job.check(points, 40, 10)
-    for _ in range(3):
+    rough = [np.zeros(site.rows, bool) for site in job.density.sites]
+    points, found = _trained(job)
+    even, explored = found.efficiency > 0.5, job.chains.explored
+    stride = int(np.clip(0.6 * len(explored.flat) / explored.mixing[0], 1, 4))
+    for _ in range(4):
         rough = _all_rough(job, points, found, rough)
         job.report("correcting with the simulator")
-        job.correction = "metropolis"
-        metropolis = Metropolis(chains, job.runs, rough, job.report)
-        metropolis.start(points, job.search.leaders[0].point)
-        draws = until_mixed(metropolis.run, job.shape[1], EFFECTIVE)
-        chains.cells, chains.moving, points = cells, np.ones(job.density.size), draws.flat
-        if (found := job.check(points, 40, 6, skip=rough)).passes(job.tolerance):
+        if not any(map(np.any, rough)):
+            draws = job.emulated_draws(EFFECTIVE)
+        elif even and (weighted := reweighted(job, rough, stride)):
+            draws, job.correction = weighted, "importance"
+        else:
+            draws, job.correction, even = _metropolis(job, points, rough), "metropolis", False
+        if (found := job.check(points := draws.flat, 40, 6, skip=rough)).passes(job.tolerance):
             break
     return draws
+
+
+def _metropolis(job: Job, points: np.ndarray, rough: list[np.ndarray]) -> Draws:
+    chains, cells = job.chains, job.chains.cells
+    metropolis = Metropolis(chains, job.runs, rough, job.report)
+    metropolis.start(points, chains.modes.frames[0].centre)
+    draws = until_mixed(metropolis.run, job.shape[1], EFFECTIVE)
+    chains.cells, chains.moving = cells, np.ones(job.density.size)
+    return draws
+
+
+def _trained(job: Job) -> tuple[np.ndarray, Check]:
+    """Train on while that makes the weights more even; a round costs far less than correcting."""
+    efficiencies = [0.0, 0.0]
+    while True:
+        job.report("sampling")
+        found = job.check(points := job.chains.explore(100, jumps=True), 40, 10)
+        efficiencies.append(found.efficiency)
+        if efficiencies[-1] > 0.8 or efficiencies[-1] < min(efficiencies[-3:-1]) + 0.1:
+            return points, found
+        job.report("training")
+        job.emulators.learn_from(found.variances, thorough=False)
+        job.emulators.improve(patient=True)
 
 
 def _all_rough(
@@ -50,9 +58,11 @@ def _all_rough(
     """Set rows aside as rough until the others pass a fresh check."""
     for _ in range(5):
         rough = _rough(job, found, rough)
+        # Where most are rough, the rest have tails that a later check would find, at a high price.
+        rough = [flags | (flags.mean() > 0.5) for flags in rough]
         if (found := job.check(points, 40, 10, skip=rough)).passes(job.tolerance):
             return rough
-    return _all_rough(job, points, found, [np.ones_like(flags) for flags in rough])
+    return [np.ones_like(flags) for flags in rough]
 
 
 def _rough(job: Job, found: Check, rough: list[np.ndarray]) -> list[np.ndarray]:

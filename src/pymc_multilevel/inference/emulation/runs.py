@@ -12,7 +12,7 @@ import numpy as np
 from ...errors import SimulatorError
 from ...simulation.batch import Batch
 from ...simulation.calls import describe
-from ...simulation.ledger import FAILURES, RUNS
+from ...simulation.ledger import FAILURES, RUNS, STORED_FAILURES
 from ...simulation.simulator import Simulator
 
 
@@ -55,7 +55,7 @@ class Runs:
 
     @property
     def failures(self) -> int:
-        return self._total(FAILURES)
+        return self._total(FAILURES) + self._total(STORED_FAILURES)
 
     def afford(self, runs: int) -> None:
         if self.spent + runs > self.limit:
@@ -89,7 +89,7 @@ class Runs:
         self, simulator: Simulator, batch: Batch, values: np.ndarray
     ) -> tuple[Batch, np.ndarray] | None:
         """Run a few rows again, and refuse a simulator that answers differently."""
-        rows = np.flatnonzero(np.isfinite(np.append(values, np.nan)[batch.offsets[:-1]]))
+        rows = batch.answered(values)
         if not len(rows):
             return None
         rows = np.unique(rows[[0, len(rows) // 2, -1]])
@@ -108,7 +108,9 @@ class Runs:
     def _repeats(self, simulator: Simulator, batch: Batch, values: np.ndarray) -> bool:
         self.afford(batch.size)
         # Parallel sums may differ in their last digits.
-        return np.allclose(simulator.run(batch), values, 1e-6, 1e-9 * np.abs(values).max())
+        return np.allclose(
+            simulator.run(batch, afresh=True), values, 1e-6, 1e-9 * np.abs(values).max()
+        )
 
     def _total(self, cell: int) -> int:
         return sum(int(s.ledger.cells[cell] - before[cell]) for s, before in self._before.items())

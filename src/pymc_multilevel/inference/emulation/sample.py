@@ -11,8 +11,8 @@ from scipy.sparse.csgraph import connected_components
 
 from ... import _compat
 from ...errors import FidelityError
-from .chains import Draws
 from .density import Density
+from .draws import Draws
 from .job import Job
 from .results import gather
 from .rough import corrected
@@ -115,16 +115,19 @@ def complete(job: Job) -> _compat.Draws:
     job.runs.finish()
     job.report("done")
     if dropped := job.chains.modes.dropped:
-        _log.warning(
-            "Starts also ended at %d other mode(s) or plateau(s), which were dropped as "
-            "negligible; the highest is about %.0f log units below the best.",
+        # Far below, a mode is where the noise explains all the data; nobody would want it.
+        _log.log(
+            logging.WARNING if min(dropped) < 100 else logging.INFO,
+            "%d other mode(s) were dropped as negligible; the highest is about %.0f log units "
+            "below the best.",
             len(dropped),
             min(dropped),
         )
-    if (share := draws.statistics["diverging"].mean()) > 0.01:
+    covered = all(cell.funnel or cell.sweeps for cell in job.chains.cells)
+    if (share := draws.statistics["diverging"].mean()) > 0.01 and not covered:
         _log.warning(
             "%.0f%% of the transitions diverged, so a narrow part of the posterior may be short of "
-            "draws. Non-centre the populations that the data say little about.",
+            "draws. Reparameterise the model, or narrow its priors.",
             100 * share,
         )
     return result
@@ -142,7 +145,7 @@ def _objection(job: Job, draws: Draws) -> str | None:
             "The posterior has modes whose weights could not be found. Rule out all but one "
             "through the priors, or use pm.sample_smc."
         )
-    if (ratio := draws.mixing()[1]) > 1.05 + 20 / len(draws.flat):
+    if (ratio := draws.mixing[1]) > 1.05 + 20 / len(draws.flat):
         return (
             f"The chains did not mix (R-hat {ratio:.2f}). Reparameterise the model, or give the "
             "unknowns that the data do not determine narrower priors."

@@ -9,8 +9,7 @@ import numpy as np
 from ...numerics.arrow import Frame
 from .climbing import Climber, advance, place
 from .density import Density
-from .emulators import Emulators
-from .runs import Runs
+from .emulators import Emulators, Guess
 from .structure import Structure
 
 #: Starts go out in waves of these sizes, until each mode that matters is found three times.
@@ -38,28 +37,26 @@ class Search:
         density: Density,
         structure: Structure,
         emulators: Emulators,
-        runs: Runs,
         prior: np.ndarray,
         rng: np.random.Generator,
         report: Callable[[], None],
     ) -> None:
-        self.density, self.structure, self.emulators, self.runs = (
-            density,
-            structure,
-            emulators,
-            runs,
-        )
-        self.rng, self.report = rng, report
+        self.density, self.structure, self.emulators = density, structure, emulators
+        self.runs, self.rng, self.report = emulators.runs, rng, report
         centre, scale = np.median(prior, axis=0), structure.partition.scale
         self.prior = np.clip(prior, centre - 3 * scale, centre + 3 * scale)
         self.scores = rng.choice([-1.0, 1.0], density.size)
         self.climbers: list[Climber] = []
         self._negligible = 12 + np.sqrt(density.size)
 
-    @property
-    def best(self) -> Climber | None:
+    def so_far(self) -> Modes | None:
+        """The best mode yet, with its tangents installed."""
         ready = [c for c in self.climbers if hasattr(c, "frame") and np.isfinite(c.height)]
-        return max(ready, key=lambda climber: climber.mass, default=None)
+        best = max(ready, key=lambda climber: climber.mass, default=None)
+        if best is None or not best.active.all():
+            return None
+        best.install()
+        return Modes([best.frame])
 
     def run(self) -> Modes:
         count, sites = self.structure.count, self.density.sites
@@ -81,24 +78,24 @@ class Search:
         gaps = [leaders[0].mass - leader.mass for leader in leaders]
         kept = min(np.searchsorted(gaps, self._negligible), _MOST_MODES)
         self.leaders = leaders[:kept]
-        return Modes([leader.frame for leader in self.leaders], alternatives, gaps[kept:])
+        # A start that was stopped on its way up says nothing of another mode.
+        dropped = [
+            gap
+            for gap, leader in zip(gaps[kept:], leaders[kept:], strict=True)
+            if leader.arrived or gap < self._negligible
+        ]
+        return Modes([leader.frame for leader in self.leaders], alternatives, dropped)
 
-    def guesses(self, modes: Modes) -> list[tuple[Climber, np.ndarray]]:
-        """Points in each mode, going by its curvature, and a climber with tangents there."""
+    def guesses(self, modes: Modes) -> list[Guess]:
+        """One for each mode of the shared unknowns, and for each further mode of the blocks."""
         local, centres = self.structure.partition.local, [(c, c.point) for c in self.leaders]
         for layer in range(max((len(own) for own, _ in modes.alternatives.values()), default=0)):
             centre = self.leaders[0].point.copy()
             for block, (own, _) in modes.alternatives.items():
                 centre[local[block]] = own[layer % len(own)]
             centres.append((self.leaders[0], centre))
-        shape = 100 + 20 * max(site.inputs for site in self.density.sites), self.density.size
-        return [
-            (
-                climber,
-                centre + np.array([climber.frame.push(z) for z in self.rng.normal(size=shape)]),
-            )
-            for climber, centre in centres
-        ]
+        count = 100 + 20 * max(site.inputs for site in self.density.sites)
+        return [Guess(c.tangents, centre + c.guess(count, self.rng)) for c, centre in centres]
 
     def _draw(self) -> np.ndarray:
         return self.prior[self.rng.integers(len(self.prior))].copy()
@@ -158,13 +155,18 @@ class Search:
             if best is None or best.anchored:
                 return
             near = [c for c in climbers if c.mass > best.mass - max(100, abs(best.mass) / 2)]
-            if self.emulators.follow(
-                near + [c for c in self.climbers if c not in climbers and c.mass > best.mass - 20]
-            ):
+            earlier = [c for c in self.climbers if c not in climbers and c.mass > best.mass - 20]
+            if not any(site.crowded for site in self.density.sites) or self._follow(near + earlier):
                 return
             for climber in near:
                 climber.restart(climber.active)
             steps = 8
+
+    def _follow(self, climbers: list[Climber]) -> bool:
+        count = -(-100 // len(climbers))
+        return self.emulators.follow(
+            [Guess(c.tangents, c.point + c.guess(count, self.rng, 1.5)) for c in climbers]
+        )
 
     def _spare_runs(self, going: list[Climber], step: int) -> None:
         """Stop the climbers that have joined a higher one, or have slowed down far below it."""
@@ -214,7 +216,7 @@ class Search:
         leaders = [f[0] for f in families if f[0].mass > best.mass - 3 * self._negligible]
         idle, self.climbers = local[~best.active], []
         for leader in leaders[:_MOST_MODES]:
-            for attempt in range(8 if several else 2):
+            for attempt in range(8 if several and leader is best else 2 if len(leaders) < 4 else 1):
                 climber = _twin(leader, leader.point.copy())
                 climber.restart(np.ones(len(local), bool))
                 donors = self.rng.choice(np.flatnonzero(best.active), len(idle))

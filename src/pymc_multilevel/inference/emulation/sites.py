@@ -1,7 +1,7 @@
 """The places where a model calls a simulator, and the Op that stands in for each."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pytensor.tensor as pt
@@ -11,6 +11,7 @@ from pytensor.link.numba.dispatch import numba_funcify
 from ...errors import SimulatorError
 from ...forward.backends import python_kernel
 from ...forward.op import PortableOp, contract
+from ...numerics.patches import Quilt
 from ...simulation.batch import Batch
 from ...simulation.derivatives import limits_of
 from ...simulation.simulator import Simulator
@@ -18,6 +19,7 @@ from .runs import Runs
 
 #: From inputs (rows, inputs) to the flat outputs and their Jacobian (outputs, inputs).
 StandIn = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+Needed = Literal["nothing", "values", "slopes"]
 
 #: Rows share emulators when there are at least this many for each set of conditions.
 _CROWD = 16
@@ -62,15 +64,18 @@ class Site:
         self.given: np.ndarray | None = None
         #: The inputs and outputs of the last evaluation.
         self.x = self.y = np.empty(0)
+        #: What the present evaluation depends on.
+        self.needed: Needed = "slopes"
+
+    def pools_with(self, other: "Site") -> bool:
+        """Whether one site's runs serve the other, where their conditions are equal."""
+        own, theirs = (
+            (site.simulator, site.batch.layout, site.unknown, site.inputs) for site in (self, other)
+        )
+        return self.crowded and other.crowded and own == theirs
 
     def share_runs_with(self, other: "Site") -> None:
-        """Pool the runs with another site's, where both are crowded and their conditions equal."""
-        same = (self.simulator, self.batch.layout, self.unknown, self.inputs)
-        if (
-            self.crowded
-            and other.crowded
-            and same == (other.simulator, other.batch.layout, other.unknown, other.inputs)
-        ):
+        if self.pools_with(other):
             pools = dict(zip(other._kinds, other._runs, strict=True))
             self._runs = [pools.get(*pair) for pair in zip(self._kinds, self._runs, strict=True)]
 
@@ -80,8 +85,13 @@ class Site:
         return y[self.owner], np.zeros((len(self.owner), self.inputs))
 
     def compute(self, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        if self.needed == "nothing":
+            return np.full(len(self.owner), 0.5), np.zeros((len(self.owner), self.inputs))
         self.x = x = inputs[0].copy()
-        y, jacobian = self.stand_in(x)
+        if self.needed == "values" and isinstance(self.stand_in, Quilt):
+            y, jacobian = self.stand_in(x, sloped=False)
+        else:
+            y, jacobian = self.stand_in(x)
         if self.given is not None:
             y = np.where(np.isnan(self.given), y, self.given)
         if self._bounded and self.stand_in != self.placeholder:

@@ -1,46 +1,15 @@
-"""Correcting draws with the true simulator, for the rows that emulators cannot follow."""
+"""Chains that the true simulator corrects, for rows on which importance weights fail."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..._compat import smooth_weights
 from ...numerics.charts import Chart, State
-from .chains import Cell, Chains, Draws, named_statistics
+from .chains import Cell, Chains
 from .density import Density, Evaluation
+from .draws import Draws, named_statistics
 from .runs import Runs
-
-
-def reweight(
-    density: Density, runs: Runs, draws: Draws, rough: list[np.ndarray], rng: np.random.Generator
-) -> Draws | None:
-    """Resample the draws by their importance weights, from one batch; None if those are uneven."""
-    truths = density.simulate(runs, draws.flat, lambda p, s, x: rough[s], keep=False)
-    chains, count = draws.points.shape[:2]
-    true = np.array(
-        [
-            -np.inf if any(map(np.any, truth.failed)) else density.evaluate(point, truth.given).logp
-            for point, truth in zip(draws.flat, truths, strict=True)
-        ]
-    ).reshape(chains, count)
-    ratios = true - draws.statistics["lp"]
-    weights = np.exp(ratios - ratios.max(axis=1, keepdims=True))
-    weights /= weights.sum(axis=1, keepdims=True)
-    if not np.all(1 / (weights**2).sum(axis=1) > 0.5 * count):
-        return None
-    finite = ratios[np.isfinite(ratios)]
-    if finite.max() - np.median(finite) > 2 and smooth_weights(finite)[1] > 0.7:
-        return None
-    # Systematic and in order, so that repeats are adjacent and diagnostics see them.
-    picks = [
-        np.searchsorted(w.cumsum(), (np.arange(count) + rng.random()) / count) for w in weights
-    ]
-    given = [
-        np.reshape([t.given[s] for t in truths], (chains, count, -1)) for s in range(len(rough))
-    ]
-    corrected = Draws(draws.points, draws.statistics | {"lp": true}, given)
-    return corrected.map(lambda x: x[np.arange(chains)[:, None], np.minimum(picks, count - 1)])
 
 
 @dataclass
@@ -117,7 +86,7 @@ class Metropolis:
     def _move_the_rest(self, tune: bool) -> list[tuple[float, ...]]:
         chains, proposals, rows = self.chains, [], []
         for walker in self.walkers:
-            state = State(walker.point, walker.emulated.logp, walker.emulated.gradient)
+            state = State(walker.point, walker.emulated.logp)
             row: tuple[float, ...] = (1.0, False, 0, -state.logp, 0.0, state.logp)
             chains.cells, chains.moving = self.whole, np.ones(len(state.point))
             if len(self.whole) > 1 and self.rng.random() < 0.3:
