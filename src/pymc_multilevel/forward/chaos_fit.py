@@ -199,7 +199,7 @@ def _fit_to_budget(
         )
     if tolerance is not None and not tolerance > 0:
         raise ValueError(f"`tolerance` is {tolerance!r}. Give a positive share of the variance.")
-    budget, xs, ys = int(max_runs), [], []
+    budget, xs, ys = int(max_runs), list[np.ndarray](), list[np.ndarray]()
     done, size = 0, max(32, 1 << (4 * len(inputs.names) - 1).bit_length())
     while True:
         size = budget if tolerance is None else min(size, budget)

@@ -58,7 +58,7 @@ class Simulate(PortableOp):
         from .backends import install
 
         install()
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def __str__(self) -> str:
         names = "".join(f", d/d{self.layout.names[i]}" for i in self.wrt)
