@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from pymc_multilevel.numerics import elementary, kde, quantiles, roots, vector_roots
+from pymc_multilevel.numerics import elementary, kde, quantiles, roots, turning, vector_roots
 
 NORMAL = np.empty((1, 0))
 
@@ -102,6 +102,21 @@ def test_beyond_bounded_lines_the_gradient_leads_back():
     varied, fixed = (lines, y, rng.uniform(1, 4, (2, 2))), (np.zeros(5), np.arange(5) % 2)
     assert (roots.log_density(*varied, *fixed) < -50).tolist() == [True, False, True, True, True]
     assert_pullback(roots, varied, fixed, rng)
+
+
+@pytest.mark.parametrize(
+    ("solve", "steepest", "lead"), [([1], True, 2), ([0], False, 3), ([2, 0], True, -1)]
+)
+def test_turning_is_a_rotation_with_the_stated_gradient(solve, steepest, lead):
+    rng, settings = np.random.default_rng(0), (np.array(solve), steepest, lead)
+    probes, cotangent = rng.normal(size=(4, 4, 3, len(solve))), rng.normal(size=(4, 4, 3))
+    probes[0, 1, 0] = np.nan
+    matrix = turning.turn(np.eye(4), probes, *settings)[..., 0]
+    np.testing.assert_allclose(matrix @ matrix.T, np.eye(4), atol=1e-14)
+    scores, step = rng.normal(size=(4, 4)), 1e-6 * rng.normal(size=probes.shape)
+    ahead, behind = (turning.turn(scores, probes + h, *settings) for h in (step, -step))
+    gradient = turning.pullback(scores, probes, cotangent, *settings)
+    assert np.sum(gradient * step) == pytest.approx(np.sum(cotangent * (ahead - behind)) / 2, 1e-6)
 
 
 def test_the_vectorised_logarithm_and_exponential():

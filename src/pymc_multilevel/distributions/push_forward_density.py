@@ -4,7 +4,6 @@ The simulator is called outside every Op of this module's own, so that it can be
 and replaced by an emulator. Arrays have the shape (points, nodes, groups, outputs).
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,9 @@ from pytensor.tensor import TensorVariable
 
 from ..numerics import kde, roots, vector_roots
 from ..numerics.density_rules import Rule
+from ..numerics.turning import PROBES
 from .push_forward_inputs import Propagation
-from .push_forward_ops import FreshScores, LogDensity, WithoutGradient
-
-#: The scores at which each input is probed for its slope and for folds.
-_PROBES = np.array([-4.5, -1.5, 1.5, 4.5])
+from .push_forward_ops import FreshScores, LogDensity, Turn, WithoutGradient
 
 
 def log_density(propagation: Propagation, rule: Rule, value: Any) -> TensorVariable:
@@ -49,21 +46,30 @@ def _roots(groups: Propagation, rule: Rule, y: TensorVariable, group: Any) -> Te
     grid = np.meshgrid(*[roots.nodes(rule.nodes, rule.bounded)] * m, indexing="ij")
     # Each score varies along one axis only, so that quantiles are not worked out twice.
     others = sorted(set(range(count)) - set(rule.solve), key=lambda i: (i != rule.lead, i))
-    along, across = [t.reshape(1, -1, 1) for t in grid], [z.reshape(-1, 1, 1) for z in rest.T]
+    scores: list[Any] = [None] * count
+    for i, t in zip(rule.solve, grid, strict=True):
+        scores[i] = t.reshape(1, -1, 1)
+    for i, z in zip(others, rest.T, strict=True):
+        scores[i] = z.reshape(-1, 1, 1)
+
     fixed, typical, shapes = {}, {}, pt.zeros((1, 0))
     if rule.bounded:  # its quantiles, which are costly, are then never needed
         source, params = groups.locate(rule.solve[0])
-        fixed[source.names[0]], shapes = source.family.from_fractions(along[0], params)
+        fixed[source.names[0]], shapes = source.family.from_fractions(scores[rule.solve[0]], params)
         mean = shapes[:, 0] / shapes.sum(axis=1)
         typical[source.names[0]], _ = source.family.from_fractions(mean, params)
     if rule.steepest or rule.lead is not None:
-        slopes, monotony = _slopes(groups, rule, typical)
-    if rule.lead is not None:  # the average over the lines becomes nearly one-dimensional
-        across = _turn(across, slopes[others], [0])
-    by_score = dict(zip([*rule.solve, *others], [*along, *across], strict=True))
-    scores = [by_score[i] for i in range(count)]
-    if rule.steepest:  # a fold on the lines makes the integrand singular, so it is avoided
-        scores = _turn(scores, slopes * monotony**2, rule.solve)
+        # With a lead alone, the solved scores stay as they are and the others along one axis.
+        moved = range(count) if rule.steepest else others
+        straight = np.broadcast_arrays(*[z if i in moved else 0.0 for i, z in enumerate(scores)])
+        flat, shape = (
+            np.reshape(straight, (count, -1)),
+            (*straight[0].shape[:2], groups.experiments),
+        )
+        turned = Turn(rule.solve, rule.steepest, rule.lead)(
+            pt.zeros((*flat.shape, groups.experiments)), flat, _probes(groups, rule, typical)
+        )
+        scores = [turned[i].reshape(shape) if i in moved else z for i, z in enumerate(scores)]
     size = (len(log_weights), grid[0].size, groups.experiments, m)
     sheets = pt.broadcast_to(_scaled(groups.outputs(scores, **fixed), rule), size)
     sheets = sheets.transpose(2, 0, 1, 3)
@@ -75,47 +81,16 @@ def _roots(groups: Propagation, rule: Rule, y: TensorVariable, group: Any) -> Te
     return density(sheets[..., 0], y[:, 0], shapes, log_weights, group)
 
 
-def _slopes(
-    groups: Propagation, rule: Rule, fixed: dict[str, Any]
-) -> tuple[TensorVariable, TensorVariable]:
-    """The outputs' slope in each score, and their net over their total change along it.
-
-    Both have the shape (scores, groups, m).
-    """
+def _probes(groups: Propagation, rule: Rule, fixed: dict[str, Any]) -> TensorVariable:
+    """The outputs (4, scores, groups, m) with one score at a time moved to each probe."""
     count, size = len(groups.labels), (groups.experiments, groups.m)
-    steps = np.eye(count)[:, None, :, None] * _PROBES[:, None, None]
+    steps = np.eye(count)[:, None, :, None] * PROBES[:, None, None]
     outputs = _scaled(groups.outputs(list(steps), **fixed), rule)
     outputs = pt.broadcast_to(outputs, (4, count, *size))
-    if groups.noise is not None:
-        noise = groups.noise_sd * (_PROBES[:, None, None, None] * np.eye(groups.m)[:, None])
-        outputs = pt.concatenate([outputs, pt.broadcast_to(noise, (4, groups.m, *size))], axis=1)
-    rises = outputs[1:] - outputs[:-1]
-    rises = pt.switch(pt.isnan(rises), 0.0, rises)
-    return rises[1], rises.sum(axis=0) / (abs(rises).sum(axis=0) + 1e-100)
-
-
-def _turn(scores: Sequence[Any], slopes: TensorVariable, axes: Sequence[int]) -> list[Any]:
-    """Reflect the scores so that ``axes`` span the slopes; their distribution stays the same.
-
-    This is Householder's QR decomposition. A linear normal model becomes exact, and a hard edge
-    is met at a slant, which keeps the average over the lines smooth.
-    """
-    unit = np.eye(len(scores))[:, :, None]
-    mirrors: list[TensorVariable] = []
-    for j, axis in enumerate(axes):
-        column = slopes[..., j]
-        for mirror in mirrors:
-            column = column - mirror * (mirror * column).sum(axis=0)
-        column = column * (1 - unit[list(axes[:j])].sum(axis=0)) + 1e-50 * unit[axis]
-        column = column / pt.sqrt((column**2).sum(axis=0))
-        pivot = column[axis]
-        mirrors.append(
-            (column + pt.switch(pivot < 0, -1, 1) * unit[axis]) / pt.sqrt(1 + abs(pivot))
-        )
-    z = pt.stack(pt.broadcast_arrays(*map(pt.as_tensor, scores)), axis=2)
-    for mirror in reversed(mirrors):
-        z = z - mirror * (mirror * z).sum(axis=2, keepdims=True)
-    return [z[:, :, i] for i in range(len(scores))]
+    if groups.noise is None:
+        return outputs
+    noise = groups.noise_sd * (PROBES[:, None, None, None] * np.eye(groups.m)[:, None])
+    return pt.concatenate([outputs, pt.broadcast_to(noise, (4, groups.m, *size))], axis=1)
 
 
 def _kde(groups: Propagation, rule: Rule, y: TensorVariable, group: Any) -> TensorVariable:

@@ -11,7 +11,7 @@ from pytensor.link.numba.dispatch import numba_funcify
 
 from ..forward.backends import python_kernel
 from ..forward.op import PortableOp
-from ..numerics import quantiles
+from ..numerics import quantiles, turning
 
 
 class _ArrayOp(PortableOp):
@@ -67,6 +67,37 @@ class _Pullback(_ArrayOp):
 
     def __init__(self, function: Callable[..., Any], count: int) -> None:
         self.function, self.like = function, range(count)  # type: ignore[method-assign]
+
+
+class _Turning(_ArrayOp):
+    __props__ = ("solve", "steepest", "lead")
+
+    def __init__(self, solve: tuple[int, ...], steepest: bool, lead: int | None) -> None:
+        self.solve, self.steepest, self.lead = solve, steepest, lead
+        self.settings = np.array(solve), steepest, -1 if lead is None else lead
+
+
+class Turn(_Turning):
+    """`turning.turn`. The first input, which has the output's shape, is not read."""
+
+    like = (0,)
+
+    def function(self, *arrays: np.ndarray) -> np.ndarray:
+        return turning.turn(*arrays[1:], *self.settings)  # type: ignore[call-arg]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[False], [False], [True]]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        gradient = _TurnBack(self.solve, self.steepest, self.lead)(*inputs[1:], *cotangents)
+        return [DisconnectedType()(), DisconnectedType()(), gradient]
+
+
+class _TurnBack(_Turning):
+    like = (1,)
+
+    def function(self, *arrays: np.ndarray) -> np.ndarray:
+        return turning.pullback(*arrays, *self.settings)  # type: ignore[call-arg]
 
 
 class Quantile(_ArrayOp):
