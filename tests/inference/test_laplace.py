@@ -50,6 +50,16 @@ def test_many_experiments_need_few_runs_each():
     assert fit.runs < 60 * 1500
 
 
+def test_small_errors_of_many_unknowns_are_corrected():
+    counts = np.random.default_rng(0).poisson(30, 150)
+    with pm.Model():
+        pm.Poisson("y", pm.Gamma("rate", 3.0, 0.1, shape=150), observed=counts)
+        fit = pmm.fit_laplace(tolerance=0.02, starts=1, random_seed=1)
+    exact = stats.nbinom.logpmf(counts, 3, 1 / 11).sum()
+    assert fit.corrected
+    assert abs(fit.log_evidence - exact) < 4 * fit.log_evidence_error < 0.3
+
+
 @pytest.mark.parametrize(
     "build",
     [

@@ -54,7 +54,7 @@ def test_a_stored_surrogate_in_place_of_the_simulator(tmp_path):
         return a[..., None] * np.exp(-k[..., None] * np.arange(3.0))
 
     marginals, y = {"a": stats.uniform(1, 1), "k": stats.uniform(0, 1)}, [1.9, 1.0, 0.7]
-    x = [1, 0] + np.random.default_rng(0).random((100, 2))
+    x = np.random.default_rng(0).uniform([1, 0], [2, 1], (100, 2))
     pmm.fit_chaos(x, decay(*x.T), marginals).save(tmp_path / "decay.nc")
     chaos = pmm.Chaos.load(tmp_path / "decay.nc")
     with pm.Model():

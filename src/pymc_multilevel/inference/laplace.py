@@ -13,7 +13,7 @@ from scipy import special
 from ..errors import FidelityError
 from ..numerics.ascent import Peak
 from ..numerics.designs import Seed, normal_sobol
-from ..numerics.frames import Design, Frame, Proposal, log_density
+from ..numerics.frames import Design, Frame, NormalProposal, Proposal, log_density
 from ..numerics.quadrature import REPLICATES, Quadrature
 from .fit import Fit, frozen, require_count, require_tolerance
 from .importance import Sampler, Weighted
@@ -25,6 +25,7 @@ MAX_UNKNOWNS = 1000
 _CHECKS = 192
 _STEP = 1e-3
 _NODES = 512
+_MANY = 32
 #: Beyond this error the posterior may have mass where no weight could bring it into view.
 _CORRECTABLE = 1.0
 
@@ -55,7 +56,8 @@ class _Refiner:
         if not self.reliable:
             if design:
                 self.matched = self.matched.matched(design.points, design.weights)
-            proposal = Proposal(self.matched, 1 + 0.5 / len(self.frame))
+            size = len(self.frame)
+            proposal = (NormalProposal if size > _MANY else Proposal)(self.matched, 1 + 0.5 / size)
             self.sampler = Sampler(self.density, proposal, design, self.rng)
         sample = self.sampler.doubled(allowance).with_tail(self.matched)
         self.reliable = sample.reliable

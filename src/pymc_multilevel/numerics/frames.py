@@ -108,6 +108,20 @@ class Proposal:
         return log_slope - (size + 2 * np.log1p(np.exp(-size)) + np.log(scale)).sum(axis=1)
 
 
+@dataclass(frozen=True, eq=False)
+class NormalProposal(Proposal):
+    """Normal scores. Logistic ones waste 1.5% of the points per variable, which compounds."""
+
+    def at(self, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        points = self.mapping.points(self.width * special.ndtri(uniform))
+        return points, self.log_density(points)
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        z, log_slope = self.mapping.scores(points)
+        widths = np.broadcast_to(self.width, len(self.mapping))
+        return log_slope + log_normal(z / widths) - np.log(widths).sum()
+
+
 class Design:
     """All the points at which a density was evaluated, as one sample from the mixed proposals."""
 
