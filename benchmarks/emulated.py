@@ -3,7 +3,7 @@
     python benchmarks/emulated.py --data FOLDER [--seeds 10] [--keep FOLDER] [PROBLEM ...]
 
 The long NUTS fit is both the reference and a contender. Lynx and hare have a published reference,
-and the problems on which NUTS takes hours have one from long_chains.py.
+nasa has one by importance sampling, and the problems that defeat NUTS have one from long_chains.py.
 """
 
 import argparse
@@ -37,11 +37,12 @@ PROBLEMS = {
     "nasa": (problems.nasa, 1, None),
     "oscillators": (problems.oscillators, 15, {"w": np.full(15, 6.0)}),
     "hardening": (problems.hardening, 60, None),
-    "tracer": (problems.tracer, 1, {"v": 0.9, "D": 0.4, "k": 0.03, "mass": 5.0}),
+    "tracer": (problems.tracer, 1, None),
 }
 
 LONG_CHAINS = {
     "warfarin": lambda data: long_chains.sample(long_chains.warfarin(data), 32, 60_000, thin=30),
+    "tracer": lambda data: long_chains.tracer(),
     "michaelis-menten-400": lambda data: long_chains.sample(
         long_chains.michaelis_menten(data, 400), 4, 30_000, simulated=1
     ),
@@ -113,7 +114,7 @@ def long_fit(name, options):
     elif name in LONG_CHAINS:
         mean, sd, ess = moments(LONG_CHAINS[name](options.data), model, name)
     else:
-        posterior = nuts_fit(model, start, ridged=name.startswith(("michaelis", "tracer")))
+        posterior = nuts_fit(model, start, ridged=name.startswith("michaelis"))
         mean, sd, ess = moments(posterior, model, name)
     seconds = time.process_time() - clock
     if name == "lynx-hare":
@@ -137,7 +138,7 @@ def main():
     for name in options.names:
         (build, count, _), nuts, rows = PROBLEMS[name], long_fit(name, options), []
         print(f"\n{name}: the reference has an ESS of {nuts['ess']:.0f}", flush=True)
-        if nuts["runs"]:
+        if name not in (*LONG_CHAINS, "nasa"):
             print(f"  NUTS needs {1000 * nuts['runs'] / nuts['ess'] / count:,.0f} runs for 1000")
         for seed in range(options.first_seed, options.first_seed + options.seeds):
             (model, simulator), clock = counted(build, options.data), time.process_time()

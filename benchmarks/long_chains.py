@@ -1,12 +1,13 @@
-"""Reference posteriors where NUTS is too slow or does not converge, by plain Metropolis sweeps.
+"""Reference posteriors where NUTS is too slow or does not converge, by methods of their own.
 
-It uses NumPy alone, and restates the models of problems.py: lognormal populations with normal
-priors on their log-medians and half-normal ones on their spreads.
+They share no code with the package, and restate the models of problems.py. The hierarchies are
+lognormal populations with normal priors on their log-medians and half-normal ones on their spreads.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import emcee
 import numpy as np
 
 import problems
@@ -159,3 +160,25 @@ def _ridge(h, u, g):
     f = h.outputs(np.exp(u + nudges[:, None, :k]), np.exp(g + shifts))
     slopes = (f[1:] - f[0]).T.reshape(len(u), -1, k + 1)
     return -(np.linalg.pinv(slopes[..., :k]) @ slopes[..., k:])[..., 0]
+
+
+def tracer():
+    """emcee, in coordinates that straighten the ridge: the data see D, a loss rate and a level."""
+    (t, y), rng = problems.tracer_data(), np.random.default_rng(0)
+
+    def unknowns(u):
+        k, D, loss, level, sigma = np.exp(np.moveaxis(u, -1, 0))
+        v = np.sqrt(4 * D * (loss - k))
+        return {"v": v, "D": D, "k": k, "mass": level * np.exp(-5 * v / D), "sigma": sigma}
+
+    def density(u):
+        *inputs, sigma = unknowns(u).values()
+        squares = ((problems.breakthrough(*inputs, t) - y) ** 2).sum(axis=1)
+        prior = -(np.log(np.transpose(inputs) / [1, 0.3, 0.02, 4]) ** 2).sum(axis=1) / (2 * 0.7**2)
+        prior += half_normal(0.1)(u[:, 4]) - np.log1p(-np.exp(u[:, 0] - u[:, 2]))  # the Jacobian
+        return np.nan_to_num(prior - squares / (2 * sigma**2) - len(y) * u[:, 4], nan=-np.inf)
+
+    start = np.log([0.03, 0.4, 0.536, 5 * np.exp(11.25), 0.02]) + rng.normal(0, 1e-3, (40, 5))
+    sampler = emcee.EnsembleSampler(40, 5, density, moves=emcee.moves.DEMove(), vectorize=True)
+    sampler.run_mcmc(start, 9000)
+    return unknowns(sampler.get_chain(discard=1000).swapaxes(0, 1))

@@ -49,20 +49,6 @@ def thesis_sampler(model, sweeps, seed):
     return np.array(draws), time.process_time() - start
 
 
-def smc(model, draws, chains):
-    """Returns the result, and the CPU time from the first likelihood on."""
-    marks = []
-
-    class Timed(pm.smc.IMH):
-        def initialize_population(self):
-            self.likelihood_logp_func(np.zeros(sum(size for _, size in self.var_info.values())))
-            marks.append(time.process_time())
-            return super().initialize_population()
-
-    idata = nasa.sample(model, draws, chains, 1, kernel=Timed, cores=1, progressbar=False)
-    return idata, time.process_time() - marks[0]
-
-
 def errors(idata, model, draws, scrambles):
     """For each likelihood, the sd over the posterior of its distance from a very fine one."""
     own, sample = model.y.owner.op.likelihood.rule, Sample(idata, model, draws)
@@ -115,14 +101,16 @@ SIMULATOR = pmm.ForwardModel(nasa.stand_in, vectorized=True)
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sweeps", type=int, default=5000)
-    parser.add_argument("--draws", type=int, default=800)
+    parser.add_argument("--draws", type=int, default=1000)
     options = parser.parse_args()
 
     model = nasa.build(SIMULATOR)
     print(f"{pmm.PushForward.describe(model.y)}, chosen in {SIMULATOR.runs} runs")
-    idata, seconds = smc(model, options.draws, 2)
+    start = time.process_time()
+    idata = pmm.sample_emulated(options.draws, model=model, random_seed=1, progressbar=False)
+    seconds = time.process_time() - start  # with compilation, which the baseline is spared
     ess = min(float(az.ess(idata["posterior"][name].to_numpy())) for name in nasa.INTERVALS)
-    speeds = {"roots, SMC": speed(ess, seconds, SIMULATOR.runs)}
+    speeds = {"roots, emulated": speed(ess, seconds, SIMULATOR.runs)}
 
     baseline, before = nasa.build(SIMULATOR, **THESIS), SIMULATOR.runs
     draws, seconds = thesis_sampler(baseline, options.sweeps, 1)

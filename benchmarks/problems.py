@@ -206,11 +206,15 @@ def breakthrough(velocity, dispersion, decay, mass, t):
     )
 
 
-def tracer(data, wrap=black_box):
-    """One tracer test with 500 outputs, in which velocity, decay and mass trade off."""
+def tracer_data():
     t = np.linspace(0.1, 30, 500)
     y = breakthrough(*np.array([[0.9], [0.4], [0.03], [5.0]]), t)[0]
-    y = y + np.random.default_rng(5).normal(0, 0.02, 500)
+    return t, y + np.random.default_rng(5).normal(0, 0.02, 500)
+
+
+def tracer(data, wrap=black_box):
+    """One tracer test with 500 outputs, in which velocity, decay and mass trade off."""
+    t, y = tracer_data()
     with pm.Model() as model:
         own = [
             pm.LogNormal(n, np.log(m), 0.7)

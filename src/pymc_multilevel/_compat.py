@@ -61,3 +61,12 @@ def smooth_weights(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
 
         smoothed, k = az.psislw(log_weights.copy())
     return np.asarray(smoothed), float(k)
+
+
+def inlined(node: Any) -> list[Any]:
+    """The outputs of an ``OpFromGraph`` node, with its inner graph in its place."""
+    if PYMC_6:
+        from pytensor.compile.rewriting import inline_ofg_node
+    else:
+        from pytensor.tensor.rewriting.ofg import inline_ofg_node
+    return inline_ofg_node(node)

@@ -10,7 +10,6 @@ from scipy import special, stats
 
 import pymc_multilevel as pmm
 from pymc_multilevel.cases import nasa
-from support import QUIET
 
 UNCOMPILED = pytensor.compile.Mode("py", None)
 
@@ -79,7 +78,7 @@ def test_the_gradient_reaches_every_unknown_and_leads_in_from_afar(problem):
 
 
 def test_the_case_takes_a_function_and_a_table(tmp_path, monkeypatch):
-    def prior_in_place_of_smc(model, draws, chains, seed):
+    def prior_in_place_of_posterior(model, draws, chains, seed):
         names, fast = [rv.name for rv in model.free_RVs], {"mode": "FAST_COMPILE"}
         with pytest.warns(UserWarning, match="Potentials"):
             idata = pm.sample_prior_predictive(draws, model, names, seed, compile_kwargs=fast)
@@ -89,19 +88,9 @@ def test_the_case_takes_a_function_and_a_table(tmp_path, monkeypatch):
     (tmp_path / "real.py").write_text("def h(p1, p2, p3, p4, p5): return p1 + p2 + p3 + p4 + p5")
     (tmp_path / "x1.csv").write_text("index,x1\n1,0.5\n2,3.0\n3,1.0\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(nasa, "sample", prior_in_place_of_smc)
+    monkeypatch.setattr(nasa, "sample", prior_in_place_of_posterior)
     sources = {"function": "real:h", "observations": tmp_path / "x1.csv"}
     outcome = nasa.run(Namespace(draws=10, chains=1, seed=1, likelihoods=["roots"], **sources))
     assert outcome.idata["observed_data"]["y"].to_numpy().tolist() == [0.5, 3.0, 1.0]
     assert "gradient of h" in outcome.findings
     assert "stand-in" not in outcome.findings
-
-
-def test_smc_results_can_be_saved(tmp_path):
-    with pm.Model() as model:
-        pm.Normal("y", pm.Normal("x"), 0.1, observed=1.0)
-    fast = {"compile_kwargs": {"mode": "FAST_COMPILE"}}
-    idata = nasa.sample(model, 200, 2, 1, cores=1, **QUIET, **fast)
-    idata.to_netcdf(str(tmp_path / "draws.nc"))
-    evidence = idata["sample_stats"]["log_marginal_likelihood"]
-    np.testing.assert_allclose(evidence, [stats.norm(0, 1.01**0.5).logpdf(1)] * 2, atol=0.5)

@@ -118,10 +118,44 @@ def test_noise_free_data_match_their_closed_form():
     with pm.Model() as model:
         inputs = {"a": pm.LogNormal.dist(0, 0.3), "b": pm.LogNormal.dist(pm.Normal("mu"), 0.4)}
         pmm.PushForward("y", product, inputs, observed=y)
-    before, mu = product.runs, sample(model)["posterior"]["mu"]
+    before, idata = product.runs, sample(model)
+    mu = idata["posterior"]["mu"]
+    scatter = np.log(idata["posterior_predictive"]["y"]) - mu
+    assert_mean((scatter**2).mean("y_dim_0"), 0.25)
     assert_mean(mu, mean := 4 * np.log(y).sum() / 17)
     assert_mean((mu - mean) ** 2, 1 / 17)
     assert product.runs - before < 1000
+
+
+def test_noise_free_data_with_two_modes_and_a_narrow_posterior():
+    """The data fix |a|, so its sign has the odds that its prior gives."""
+    forward = pmm.ForwardModel(lambda a, x: a**2 + x, vectorized=True)
+    y = 1 + 0.02 * stats.norm.ppf(np.linspace(0.05, 0.95, 10))
+    with pm.Model() as model:
+        inputs = {"a": pm.Normal("a", 0.4), "x": pm.Normal.dist(0, 0.02)}
+        pmm.PushForward("y", forward, inputs, observed=y)
+    a = sample(model)["posterior"]["a"]
+    assert_mean(a > 0, 1 / (1 + np.exp(-0.8)))
+    assert_mean((a**2 - 1) ** 2, 0.02**2 / 10)
+
+
+def test_correlated_noise_matches_its_closed_form():
+    t, rng = np.linspace(0.1, 2, 8), np.random.default_rng(0)
+    covariance = 0.1**2 * np.exp(-np.abs(t - t[:, None]) / 0.7)
+    y = np.outer([0.4, 0.9, -0.2], t) + rng.multivariate_normal(0 * t, covariance, 3)
+    study = pmm.Multilevel(
+        lambda b, t: math.log(b) * t,
+        {"b": pmm.Population(pm.LogNormal, mu=0, sigma=1), "t": "t"},
+        {"y": pmm.Noise(sigma=0.1, correlation_length=0.7)},
+        experiment="unit",
+        along="t",
+    )
+    table = pd.DataFrame({"unit": np.repeat(range(3), 8), "t": np.tile(t, 3), "y": y.ravel()})
+    slopes = np.log(sample(study.build(table))["posterior"]["b"].to_numpy())
+    variance = 1 / (1 + t @ np.linalg.solve(covariance, t))
+    for i, mean in enumerate(variance * y @ np.linalg.solve(covariance, t)):
+        assert_mean(slopes[..., i], mean)
+        assert_mean((slopes[..., i] - mean) ** 2, variance)
 
 
 def test_two_modes_come_back_with_their_weights_and_a_seed_repeats():
@@ -217,14 +251,22 @@ def test_a_larger_budget_reuses_the_runs(seed):
     assert sum(x in earlier for x in inputs) <= 3  # the spot check
 
 
-def test_a_random_simulator_is_named():
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_random_simulator_is_named(stored, tmp_path):
     rng = np.random.default_rng(0)
 
     def noisy(x):
         return x + rng.normal(0, 1e-3, len(x))
 
     with pytest.raises(pmm.SimulatorError, match="noisy is not deterministic"):
-        sample(independent(noisy, [0.0], 1.0)[0])
+        sample(independent(noisy, [0.0], 1.0, store=tmp_path / "runs" if stored else None)[0])
+
+
+def test_draws_that_cannot_fit_in_memory_are_refused():
+    model, forward, _ = independent(np.tanh, [0.3], 0.1)
+    with pytest.raises(MemoryError, match="fewer draws"):
+        sample(model, 10**12)
+    assert forward.runs == 0
 
 
 def test_a_simulator_that_always_fails_is_named():

@@ -14,7 +14,6 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
-import xarray as xr
 from matplotlib.figure import Figure
 
 import pymc_multilevel as pmm
@@ -134,19 +133,11 @@ def run(options: Namespace) -> Outcome:
     return Outcome(first, list(INTERVALS), simulator.runs, figure, "\n\n".join(findings))
 
 
-def sample(model: pm.Model, draws: int, chains: int, seed: int, **options: Any) -> Any:
-    """Sequential Monte Carlo, which weighs the modes that a single chain would not cross.
-
-    An augmented model has too many unknowns for it. There each NUTS chain stays in one mode.
-    """
+def sample(model: pm.Model, draws: int, chains: int, seed: int) -> Any:
+    """Through emulators. An augmented model goes to NUTS, where each chain stays in one mode."""
     if "p1" in model.named_vars:
-        return pm.sample(draws, tune=draws, chains=chains, model=model, random_seed=seed, **options)
-    idata = pm.sample_smc(draws, chains=chains, model=model, random_seed=seed, **options)
-    # Chains differ in their number of stages, and NetCDF cannot hold such ragged statistics.
-    stages = np.hstack(list(idata["sample_stats"]["log_marginal_likelihood"].to_numpy().flat))
-    evidence = {"log_marginal_likelihood": ("chain", stages[~np.isnan(stages)])}
-    idata["sample_stats"] = xr.Dataset(evidence, {"chain": range(chains)})
-    return idata
+        return pm.sample(draws, tune=draws, chains=chains, model=model, random_seed=seed)
+    return pmm.sample_emulated(draws, chains=chains, model=model, random_seed=seed)
 
 
 def _plot(results: dict[str, Any], truth: dict[str, float] | None, standing_in: bool) -> Figure:

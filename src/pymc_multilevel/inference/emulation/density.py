@@ -20,6 +20,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 
 from ...forward.graph import simulator_calls
+from ...forward.interpreter import Interpreter
 from ...forward.op import Simulate
 from ..target import rewire
 from .runs import Runs
@@ -85,19 +86,12 @@ class Density:
         """A graph in the model's value variables, put in terms of the flat vector."""
         return rewire(list(graph), self.model.value_vars, self.shapes, self.vector)
 
-    def calls(self, variable: Any) -> bool:
-        """Whether a variable needs a simulator run that differs from point to point."""
-        return any(self.vector in ancestors(call.inputs) for call in simulator_calls([variable]))
-
     def install(self, stand_ins: Mapping[int, StandIn]) -> None:
         for s, stand_in in stand_ins.items():
             self.sites[s].stand_in = stand_in
 
     def evaluate_once(self, graph: Sequence[Any]) -> list[np.ndarray]:
-        function = compile_graph(
-            [self.vector], graph, mode="FAST_COMPILE", on_unused_input="ignore"
-        )
-        return function(self.start)
+        return Interpreter([self.vector], graph)(self.start)
 
     def __call__(
         self, point: np.ndarray, weights: np.ndarray | None = None

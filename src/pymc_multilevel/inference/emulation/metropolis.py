@@ -7,7 +7,7 @@ import numpy as np
 
 from ...numerics.charts import Chart, State
 from .chains import Cell, Chains
-from .density import Density, Evaluation
+from .density import Evaluation
 from .draws import Draws, named_statistics
 from .runs import Runs
 

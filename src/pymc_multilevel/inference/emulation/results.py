@@ -9,13 +9,20 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 from pymc.pytensorf import compile as compile_graph
+from pytensor.graph.basic import Apply
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import Op
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomGeneratorType
 
 from ... import _compat
 from ...forward.graph import simulator_calls
+from ...forward.interpreter import Interpreter
 from ...forward.op import Simulate
+from ...numerics.patches import Quilt
 from .density import Density, calls_inside
 from .draws import Draws
+from .sites import Site
 
 _log = logging.getLogger("pymc_multilevel")
 
@@ -39,8 +46,8 @@ def gather(
         _log.warning("The log-likelihood and the predictive draws are too large, and left out.")
         places = {}
     named = model.free_RVs + model.deterministics
-    observed = [rv for rv in model.observed_RVs if places and not calls_inside(rv.owner.op)]
-    names, function = _compile(density, named, observed, rng)
+    observed = model.observed_RVs if places else []
+    names, function = _compile(density, named, observed, attrs["correction"] == "none", rng)
 
     values: dict[tuple[str, str], np.ndarray] = {}
     for index in np.ndindex(shape):
@@ -70,41 +77,79 @@ def gather(
 
 
 def _compile(
-    density: Density, named: list[Any], observed: list[Any], rng: np.random.Generator
+    density: Density, named: list[Any], observed: list[Any], trusted: bool, rng: np.random.Generator
 ) -> tuple[list[tuple[str, str]], Any]:
-    """A function from a point and the sites' outputs to named variables and predictive draws."""
+    """A function from a point and the sites' outputs to named variables and predictive draws.
+
+    Shared emulators that are ``trusted`` also answer for a `PushForward`'s random inputs.
+    """
     model = density.model
     graph = model.replace_rvs_by_values(named)
     for rv in observed:
         node = rv.owner.clone_with_new_inputs(model.replace_rvs_by_values(rv.owner.inputs))
-        graph.append(node.outputs[rv.index])
+        graph.append((_compat.inlined(node) if calls_inside(node.op) else node.outputs)[rv.index])
     keys = [("posterior", x.name) for x in named] + [
         ("posterior_predictive", x.name) for x in observed
     ]
     fgraph = FunctionGraph(outputs=density.flat(graph), clone=True, copy_inputs=False)
 
     # These graphs are other copies than the log-density's, so calls are matched by their inputs.
-    reference = density.evaluate(density.start)
+    sites, reference = density.sites, density.evaluate(density.start)
     outputs = [density.vector.type.clone(shape=y.shape)() for y in reference.y]
     inputs = [density.vector, *outputs]
 
-    def compiled(variables: list[Any], **options: Any) -> Any:
-        return compile_graph(
-            inputs, variables, mode="FAST_COMPILE", on_unused_input="ignore", **options
-        )
-
     for node in fgraph.toposort():
-        if isinstance(node.op, Simulate) and not simulator_calls(node.inputs):
-            batch = node.op.batch(compiled(node.inputs)(density.start, *reference.y))
-            for site, x, output in zip(density.sites, reference.x, outputs, strict=True):
-                if node.op.evaluator.simulator is site.simulator and site.matches(batch, x):
-                    fgraph.replace(node.outputs[0], output, import_missing=True)
-                    break
-    free = {key: x for key, x in zip(keys, fgraph.outputs, strict=True) if not density.calls(x)}
+        if not isinstance(node.op, Simulate) or simulator_calls(node.inputs):
+            continue
+        batch = node.op.batch(Interpreter(inputs, node.inputs)(density.start, *reference.y))
+        alike = [s for s, site in enumerate(sites) if site.simulator is node.op.evaluator.simulator]
+        random = any(isinstance(x.type, RandomGeneratorType) for x in ancestors(node.inputs))
+        for s in sorted(alike, key=lambda s: -sites[s].rows):
+            if sites[s].matches(batch, reference.x[s]):
+                fgraph.replace(node.outputs[0], outputs[s], import_missing=True)
+                break
+            if trusted and random and (groups := sites[s].groups_of(batch)) is not None:
+                fgraph.replace(node.outputs[0], _Predict(node, sites[s], groups)(*node.inputs))
+                break
+    free = {
+        key: x
+        for key, x in zip(keys, fgraph.outputs, strict=True)
+        if not any(_varies(call, density) for call in simulator_calls([x]))
+    }
     if left := [name for group, name in keys if (group, name) not in free]:
         _log.warning(
-            "%s would need simulator runs at conditions that were not fitted, and are left out. "
-            "pm.compute_deterministics makes those runs.",
+            "%s would need further simulator runs, and are left out. pm.compute_deterministics "
+            "and pm.sample_posterior_predictive make those runs.",
             left,
         )
-    return list(free), compiled(list(free.values()), random_seed=int(rng.integers(2**30)))
+    options = {"mode": "FAST_COMPILE", "on_unused_input": "ignore"}
+    seed = int(rng.integers(2**30))
+    return list(free), compile_graph(inputs, list(free.values()), random_seed=seed, **options)
+
+
+def _varies(call: Apply, density: Density) -> bool:
+    """Whether a call would be another run at every draw."""
+    return any(
+        x is density.vector or isinstance(x.type, RandomGeneratorType)
+        for x in ancestors(call.inputs)
+    )
+
+
+class _Predict(Op):
+    """Stands in for a simulator call whose runs are served by these groups of a site."""
+
+    def __init__(self, call: Apply, site: Site, groups: np.ndarray) -> None:
+        assert isinstance(site.stand_in, Quilt)
+        self.call, self.unknown, self.quilt = (
+            call.op,
+            site.unknown,
+            Quilt(site.stand_in.patches, groups),
+        )
+        self.type = call.outputs[0].type
+
+    def make_node(self, *inputs: Any) -> Apply:
+        return Apply(self, inputs, [self.type()])
+
+    def perform(self, node: Apply, inputs: Any, storage: Any) -> None:
+        x = self.call.batch(inputs).gather(self.unknown).T.astype(float, order="C")
+        storage[0][0] = self.quilt(x, sloped=False)[0]

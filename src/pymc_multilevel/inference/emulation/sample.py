@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import connected_components
 
 from ... import _compat
 from ...errors import FidelityError
+from ...numerics.memory import require_memory
 from .density import Density
 from .draws import Draws
 from .job import Job
@@ -91,6 +92,8 @@ def sample_emulated(
             progress.update(task, description=text)
 
         density, shape = Density(pm.modelcontext(model)), (int(chains), int(draws))
+        numbers = 4 * draws * chains * density.size  # the chains, a longer copy, and the result
+        require_memory(numbers, f"{draws * chains:,} draws", "Ask for fewer draws.")
         return complete(Job(density, shape, tolerance, max_runs, random_seed, show))
 
 

@@ -1,6 +1,6 @@
 """The places where a model calls a simulator, and the Op that stands in for each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -45,10 +45,8 @@ class Site:
         self.owner = np.repeat(np.arange(self.rows), self.sizes)
         self.limits = limits_of(simulator, batch.layout, unknown, batch.widths(unknown))
         self._bounded = bool(np.isfinite(self.limits).any())
-        known = [column for i, column in enumerate(batch.columns) if i not in unknown]
         kinds: dict[Any, int] = {}
-        keys = zip(*[[row.tobytes() for row in c] for c in known], [0] * self.rows, strict=True)
-        groups = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
+        groups = np.array([kinds.setdefault(key, len(kinds)) for key in self._conditions(batch)])
         self.crowded = crowded or self.rows >= _CROWD * len(kinds)
         #: The emulator of each row, and the rows of each emulator.
         self.groups = groups if self.crowded else np.arange(self.rows)
@@ -110,6 +108,18 @@ class Site:
             for i, (a, b) in enumerate(zip(batch.columns, own.columns, strict=True))
         )
         return alike and np.allclose(batch.gather(self.unknown), x.T, 1e-10, 0)
+
+    def groups_of(self, batch: Batch) -> np.ndarray | None:
+        """The shared emulator for each run of another batch; None unless all have one."""
+        if not self.crowded or batch.layout.names != self.batch.layout.names:
+            return None
+        kinds = {kind: group for group, kind in enumerate(self._kinds)}
+        groups = np.array([kinds.get(key, -1) for key in self._conditions(batch)])
+        return groups if np.all(groups >= 0) else None
+
+    def _conditions(self, batch: Batch) -> Iterator[tuple[Any, ...]]:
+        known = [column for i, column in enumerate(batch.columns) if i not in self.unknown]
+        return zip(*[[row.tobytes() for row in c] for c in known], [0] * batch.size, strict=True)
 
     def never_works(self) -> SimulatorError:
         return SimulatorError(
