@@ -51,11 +51,13 @@ def test_many_experiments_need_few_runs_each():
 
 
 def test_small_errors_of_many_unknowns_are_corrected():
-    counts = np.random.default_rng(0).poisson(30, 150)
+    counts, u = np.random.default_rng(0).poisson(100, 150), np.linspace(-1, 1, 401)[:, None]
     with pm.Model():
-        pm.Poisson("y", pm.Gamma("rate", 3.0, 0.1, shape=150), observed=counts)
-        fit = pmm.fit_laplace(tolerance=0.02, starts=1, random_seed=1)
-    exact = stats.nbinom.logpmf(counts, 3, 1 / 11).sum()
+        pm.Poisson("y", pm.LogNormal("rate", 4.0, shape=150), observed=counts)
+        fit = pmm.fit_laplace(tolerance=0.05, starts=1, random_seed=1)
+    u = np.log(counts) + u
+    joint = stats.norm.pdf(u, 4) * stats.poisson.pmf(counts, np.exp(u))
+    exact = np.log(np.trapezoid(joint, u, axis=0)).sum()
     assert fit.corrected
     assert abs(fit.log_evidence - exact) < 4 * fit.log_evidence_error < 0.3
 

@@ -9,7 +9,7 @@ from scipy import special
 from .._compat import smooth_weights
 from ..numerics.designs import sobol
 from ..numerics.frames import Design, Frame, Proposal, log_density
-from ..numerics.quadrature import REPLICATES, Quadrature, resample
+from ..numerics.quadrature import OUTERMOST, REPLICATES, Quadrature, resample
 from .refinement import LogDensity, require_mass
 
 _PARETO_LIMIT = 0.7
@@ -35,7 +35,7 @@ class Weighted:
         return bool(self.pareto_k < _PARETO_LIMIT or heaviest < 3)
 
     def with_tail(self, frame: Frame) -> "Weighted":
-        """Where the map goes astray far out, count the mass at its last good points as error.
+        """Count the mass at the outermost points as error, and more where the map goes astray.
 
         It may have left the arm of a curved posterior there, and no weight would show that.
         """
@@ -44,7 +44,8 @@ class Weighted:
         held = self.log_weights - self.rule.log_mass - log_own > _ASTRAY
         order, count = np.argsort(-frame.squared_distance(points)), math.isqrt(len(points)) // 2
         outer, doubt = order[held[order]][:count], min(2 * np.mean(~held[order[:count]]), 1)
-        masses = doubt * special.softmax(self.log_weights)[outer]
+        doubts = np.where(np.arange(len(outer)) < OUTERMOST, 1.0, doubt)
+        masses = doubts * special.softmax(self.log_weights)[outer]
         return replace(self, rule=self.rule.checked(points[outer], masses))
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -13,7 +13,7 @@ from scipy.special import ndtr
 from ..numerics.designs import Seed, growing_design
 from ..numerics.frames import Design, Frame, Proposal
 from ..numerics.map_choice import choose_map, variance_diagnostic
-from ..numerics.quadrature import Quadrature
+from ..numerics.quadrature import OUTERMOST, Quadrature
 from ..numerics.root_expansion import Reference, RootExpansion, RootFit, fit_root, highest_degree
 from .fit import Fit, require_count, require_tolerance
 from .modes import find_modes
@@ -23,7 +23,6 @@ from .target import Target
 MAX_UNKNOWNS = 12
 #: Quadrature nodes per replicate, at least. They cost no likelihood evaluation.
 _NODES = 4096
-_OUTERMOST = 3
 #: The largest share of the mass that is taken from the design and not from the expansion.
 _MOST_TAIL = 1e-3
 
@@ -127,8 +126,7 @@ class _Refiner:
         rule = rule.checked(design.points[bulk], residuals[bulk]).checked(
             far[counts], spurious[counts]
         )
-        # The mass at the outermost points stands for that of a heavy tail beyond them.
-        outer = np.argsort(self.frame.squared_distance(design.points))[-_OUTERMOST:]
+        outer = np.argsort(self.frame.squared_distance(design.points))[-OUTERMOST:]
         rule = rule.checked(design.points[outer], design.weights[outer])
         return _Expanded(expansion, rule, proposal, ceiling)
 

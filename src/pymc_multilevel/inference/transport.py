@@ -59,13 +59,15 @@ class _Refiner:
         own, points, proposal = partial(log_density, self.mapping), sample.points, sample.proposal
         nodes = max(_NODES, len(points) // 2)
         if self.known is None or len(self.known.points) < nodes * REPLICATES:
-            self.known = Quadrature.of(own, proposal, nodes, self.rng).with_mass(0.0)
+            self.known = Quadrature.of(own, proposal, nodes, self.rng)
         log_own = own(points)
         log_weights = log_own - proposal.log_density(points)
         control = Quadrature.sampled(points, log_own, log_weights, replicates(len(points)))
         scale = np.linalg.norm(self.frame.factor, axis=1)
         # Far out, a speck of the map's mass can swamp the moments of a variable on a log scale.
-        known, control = (x.part(self.design.reaches(x.points)) for x in (self.known, control))
+        known, control = (
+            replace(rule, points=self.design.confine(rule.points)) for rule in (self.known, control)
+        )
         rules = sample.rule, sample.rule.controlled(known, control)
         return min(rules, key=lambda rule: (rule.moments(rule.points)[2:] / scale).max())
 

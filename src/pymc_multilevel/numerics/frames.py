@@ -154,8 +154,8 @@ class Design:
     def weights(self) -> np.ndarray:
         return special.softmax(self.log_values - self.log_crowding)
 
-    def reaches(self, points: np.ndarray) -> np.ndarray:
-        """Which points lie about within the range of the design's points that have any mass."""
-        own = self.points[np.argsort(self.weights)[-max((self.weights > 1e-12).sum(), 2) :]]
-        lower, upper = own.min(axis=0), own.max(axis=0)
-        return np.all(np.abs(points - (lower + upper) / 2) <= 0.6 * (upper - lower), axis=1)
+    def confine(self, points: np.ndarray) -> np.ndarray:
+        """Points moved in to a little more than the range of the design's that have any mass."""
+        own = self.points[self.weights > 1e-12]
+        margin = np.ptp(own, axis=0) / 4
+        return points.clip(own.min(axis=0) - margin, own.max(axis=0) + margin)

@@ -11,6 +11,8 @@ from .frames import Design, Proposal
 
 #: Independent scrambles of a Sobol design; their spread is the error of their mean.
 REPLICATES = 8
+#: The mass at so many outermost points stands for that of a heavy tail beyond them.
+OUTERMOST = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,9 +94,8 @@ class Quadrature:
         return float(self.log_values[order[np.searchsorted(np.cumsum(self.weights[order]), share)]])
 
     def part(self, inside: np.ndarray) -> "Quadrature":
-        """The rule for the part of the density at some of the points, unless that is empty."""
-        if inside.all() or not (share := self.weights[inside].sum()):
-            return self
+        """The rule for the part of the density at some of the points."""
+        share = self.weights[inside].sum()
         weights, deviations = self.weights[inside] / share, self.deviations[:, inside] / share
         log_mass = self.log_mass + np.log(share)
         return Quadrature(
@@ -105,17 +106,16 @@ class Quadrature:
         """Remove the noise that this sample shares with one of a similar density.
 
         ``control`` has this rule's groups, and ``known`` is a better rule for the same
-        density.
+        normalised density.
         """
-        log_mass = self.log_mass - control.log_mass + known.log_mass
-        scale = log_mass - known.log_mass
+        log_mass = self.log_mass - control.log_mass
         own = sparse.hstack([self.deviations, -control.deviations])
         return Quadrature(
             log_mass,
             np.vstack([self.points, control.points, known.points]),
-            np.r_[self.log_values, scale + control.log_values, scale + known.log_values],
+            np.r_[self.log_values, log_mass + control.log_values, log_mass + known.log_values],
             np.r_[self.weights, -control.weights, known.weights],
-            sparse.block_diag([own, known.deviations], format="csr"),
+            sparse.block_diag([own, known.with_mass(0.0).deviations], format="csr"),
         )
 
     def with_mass(self, log_mass: float, error: float = 0.0) -> "Quadrature":
