@@ -20,6 +20,9 @@ class Problem(NamedTuple):
     inputs: dict[Any, Any]
     #: The failure probability at each draw.
     exact: np.ndarray
+    #: For peers: the number of normal scores, and the arguments at a draw and scores (n, width).
+    width: int
+    arguments: Callable[[int, np.ndarray], tuple[Any, ...]]
 
     def propagate(self, **options: Any) -> "pmm.Propagated":
         forward = pmm.ForwardModel(self.function, vectorized=True)
@@ -53,7 +56,11 @@ def resistance(count: int, specimens: int = 30) -> Problem:
     mu, sigma = tested(count, specimens, 3.55, 0.1)
     idata, model = given(mu=mu, sigma=sigma)
     inputs = {"R": pm.LogNormal.dist(model["mu"], model["sigma"]), "S": pm.Normal.dist(18, 2)}
-    return Problem(lambda R, S: R - S, idata, model, inputs, margin_cdf(0, mu, sigma))
+
+    def arguments(j: int, z: np.ndarray) -> tuple[Any, ...]:
+        return np.exp(mu[j] + sigma[j] * z[:, 0]), 18 + 2 * z[:, 1]
+
+    return Problem(lambda R, S: R - S, idata, model, inputs, margin_cdf(0, mu, sigma), 2, arguments)
 
 
 def constant(count: int) -> Problem:
@@ -63,7 +70,16 @@ def constant(count: int) -> Problem:
     idata, model = given(mu=mu, sigma=sigma, k=k)
     inputs = {"R": pm.LogNormal.dist(model["mu"], model["sigma"]), "S": pm.Normal.dist(18, 2)}
     exact = margin_cdf(0, mu + np.log(k), sigma)
-    return Problem(lambda k, R, S: 1 - S / (k * R), idata, model, inputs, exact)
+    first = resistance(count).arguments
+    return Problem(
+        lambda k, R, S: 1 - S / (k * R),
+        idata,
+        model,
+        inputs,
+        exact,
+        2,
+        lambda j, z: (k[j], *first(j, z)),
+    )
 
 
 def four_regions(count: int) -> Problem:
@@ -76,7 +92,10 @@ def four_regions(count: int) -> Problem:
     def margin(a: Any, b: Any) -> Any:
         return np.minimum(5 - np.abs(a), 25 - b**2)
 
-    return Problem(margin, idata, model, inputs, first + second - first * second)
+    exact = first + second - first * second
+    return Problem(
+        margin, idata, model, inputs, exact, 2, lambda j, z: (mu[j] + sigma[j] * z[:, 0], z[:, 1])
+    )
 
 
 def hidden(count: int) -> Problem:
@@ -89,7 +108,10 @@ def hidden(count: int) -> Problem:
         return np.minimum(5.2 - a, 100 * (4.7 - b.sum(axis=1) / np.sqrt(5)))
 
     first, second = ndtr((mu - 5.2) / sigma), ndtr(-4.7)
-    return Problem(margin, idata, model, inputs, first + second - first * second)
+    exact = first + second - first * second
+    return Problem(
+        margin, idata, model, inputs, exact, 6, lambda j, z: (mu[j] + sigma[j] * z[:, 0], z[:, 1:])
+    )
 
 
 def correlated(count: int) -> Problem:
@@ -104,7 +126,13 @@ def correlated(count: int) -> Problem:
     inputs = {("log_C", "m"): joint}
     sd = np.sqrt(sigma**2 + (2.5 * 0.21) ** 2 - 2 * 0.99 * 2.5 * 0.21 * sigma)
     exact = ndtr((mu + 2.5 * 3.07 + np.log(5.8e6)) / sd)
-    return Problem(lambda log_C, m: np.exp(-log_C - 2.5 * m) - 5.8e6, idata, model, inputs, exact)
+
+    def arguments(j: int, z: np.ndarray) -> tuple[Any, ...]:
+        return mu[j] + sigma[j] * z[:, 0], 3.07 + 0.21 * (z @ [-0.99, np.sqrt(1 - 0.99**2)])
+
+    return Problem(
+        lambda log_C, m: np.exp(-log_C - 2.5 * m) - 5.8e6, idata, model, inputs, exact, 2, arguments
+    )
 
 
 def many(count: int) -> Problem:
@@ -113,7 +141,31 @@ def many(count: int) -> Problem:
     idata, model = given(scale=scale)
     inputs = {"factors": pm.LogNormal.dist(0, model["scale"], size=20)}
     exact = ndtr(-np.log(2.9) / (scale * np.sqrt(20)))
-    return Problem(lambda factors: 2.9 - factors.prod(axis=1), idata, model, inputs, exact)
+    return Problem(
+        lambda factors: 2.9 - factors.prod(axis=1),
+        idata,
+        model,
+        inputs,
+        exact,
+        20,
+        lambda j, z: (np.exp(scale[j] * z),),
+    )
+
+
+def corner(count: int) -> Problem:
+    """Four parts that must all fail, or one other"""
+    mu, sigma = tested(count, 200, 0, 1)
+    idata, model = given(mu=mu, sigma=sigma)
+    inputs = {"a": pm.Normal.dist(), "parts": pm.Normal.dist(model["mu"], model["sigma"], size=4)}
+
+    def margin(a: Any, parts: Any) -> Any:
+        return np.minimum(5.2 - a, (1.85 - parts).max(axis=1))
+
+    first, second = ndtr(-5.2), ndtr((mu - 1.85) / sigma) ** 4
+    exact = first + second - first * second
+    return Problem(
+        margin, idata, model, inputs, exact, 5, lambda j, z: (z[:, 0], mu[j] + sigma[j] * z[:, 1:])
+    )
 
 
 def pass_or_fail(count: int) -> Problem:
@@ -121,4 +173,4 @@ def pass_or_fail(count: int) -> Problem:
     return resistance(count)._replace(function=lambda R, S: 1.0 * (R > S))
 
 
-PROBLEMS = [resistance, constant, four_regions, hidden, correlated, many, pass_or_fail]
+PROBLEMS = [resistance, constant, four_regions, hidden, corner, correlated, many, pass_or_fail]

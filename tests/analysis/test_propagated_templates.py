@@ -118,6 +118,17 @@ def test_an_output_includes_the_discrepancy():
     assert_lognormal(result, np.log(2) + 0.7 + 0.1 * np.sqrt(3), 1)
 
 
+def test_a_noise_that_uses_the_noise_of_another_output():
+    observed = {
+        "N": pmm.Noise(POSITIVE),
+        "y": pmm.Noise(lambda rows, N_sigma: N_sigma / 2, log=True),
+    }
+    template = pmm.Multilevel(lambda k: {"N": k, "y": k}, {"k": POSITIVE}, observed)
+    draws = {"k": np.full((1, COUNT), 3.0), "N_sigma": np.ones((1, COUNT))}
+    idata = from_groups({"posterior": labelled(draws, template.build(TABLE), ("chain", "draw"))})
+    assert_lognormal(propagate("y", (template, idata), noise=True), np.log(3), 0.5)
+
+
 def test_bad_input_is_named(springs):
     for function, options, message in [
         ("z", {}, "no output or input 'z'"),

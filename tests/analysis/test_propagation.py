@@ -17,7 +17,7 @@ COUNT = 200
 
 def assert_matches(result, exact, predictive=None, units=None):
     """Within 3 tolerances of the exact figures of the same draws, and within the stated errors."""
-    ends = np.quantile(exact, [0.5, 0.05, 0.95], method="inverted_cdf")
+    ends = np.quantile(exact, [0.5, 0.05, 0.95], method="nearest")
     expected = np.array([exact.mean() if predictive is None else predictive, *ends])
     misses = np.abs(result.summary()["value"] - expected)
     assert (misses < 0.15 * (expected if units is None else units)).all(), result
@@ -119,7 +119,9 @@ def test_the_reducible_variance_and_its_sources():
 
 def test_an_unknown_scatter_shows_in_the_tail_but_not_in_the_variance():
     idata, model = given(sd=np.random.default_rng(1).lognormal(0, 0.2, COUNT))
-    result = pmm.propagate(lambda x: x, idata, model, {"x": pm.Normal.dist(0, model["sd"])})
+    result = pmm.propagate(
+        lambda x: x, idata, model, {"x": pm.Normal.dist(0, model["sd"])}, random_seed=1
+    )
     assert result.variance().reducible < 1e-3
     assert result.quantile(0.01).sources["sd"] > 0.9
 
@@ -154,6 +156,18 @@ def test_families_nesting_and_expressions(dist, reference):
     assert result.predictive == pytest.approx(1e-6, rel=0.1)
 
 
+def test_a_simulator_in_a_parameter_runs_once_for_each_draw():
+    draws, double = np.linspace(1, 2, 30), pmm.ForwardModel(lambda k: 2 * k)
+    idata, model = given(k=draws)
+    result = pmm.propagate(
+        lambda x: x, idata, model, {"x": pm.Normal.dist(double(model["k"]))}, random_seed=1
+    )
+    np.testing.assert_allclose(result.quantile().draws[0], 2 * draws + ndtri(0.05), atol=0.1)
+    assert double.runs == 30
+    with pytest.raises(ValueError, match="as an expression"):
+        pmm.propagate(lambda x: x, idata, model, {"x": pm.Normal.dist(double(pm.Normal.dist()))})
+
+
 def test_one_distribution_under_two_names_is_drawn_twice():
     dist = pm.Normal.dist()
     assert fixed(lambda a, b: a - b, {"a": dist, "b": dist}).variance().total == pytest.approx(
@@ -166,9 +180,20 @@ def test_a_small_corner_is_found_by_going_downhill():
     assert result.failure_probability().predictive == pytest.approx(ndtr(-1.2) ** 6, rel=0.15)
 
 
+def test_a_small_corner_beside_a_broad_region_is_found():
+    def margin(a, x):
+        return np.minimum(5.5 - a, (1.2 - x).max(axis=1))
+
+    result = fixed(margin, {"a": pm.Normal.dist(), "x": pm.Normal.dist(size=6)}, emulate=False)
+    exact = ndtr(-1.2) ** 6 + ndtr(-5.5)
+    assert result.failure_probability().predictive == pytest.approx(exact, rel=0.15)
+
+
 def test_an_unreachable_limit_is_not_passed_off_as_resolved():
     with pytest.warns(UserWarning, match="No run reached the limit"):
-        assert fixed(lambda x: x, {"x": pm.Uniform.dist(1, 2)}).failure_probability().upper == 0
+        result = fixed(lambda x: x, {"x": pm.Uniform.dist(1, 2)}).failure_probability()
+    assert (result.upper, result.error["upper"]) == (0, 1e-12)
+    assert "below 1e-12" in repr(result)
 
 
 def test_without_variability_each_draw_is_one_run():
@@ -231,6 +256,7 @@ def test_bad_input_is_named():
         (lambda x: x, {"x": pm.Normal.dist(other["nu"])}, "another model"),
         (lambda x: x, {"x": pm.Normal.dist(0, model["mu"] - 1)}, "impossible parameters at 9"),
         (lambda x: x, {"x": pm.VonMises.dist(0, 1)}, "no quantile function"),
+        (lambda x: x, {"x": pm.NormalMixture.dist([0.5, 0.5], [0, 1], 1)}, "no quantile function"),
         (lambda x: x, {"x": pm.Normal.dist(size=500)}, "limit is 200"),
         (lambda x: x, {"x": stats.norm()}, "pm.Normal.dist"),
         (lambda x: x, {"x": normal, "y": 1}, "no input 'y'"),

@@ -98,11 +98,11 @@ def propagate(
     >>> with pm.Model() as model:
     ...     mu = pm.Normal("mu", 3.5, 0.02)
     ...     idata = pm.sample_prior_predictive(100, random_seed=1)
-    >>> idata["posterior"] = idata["prior"]  # in place of pm.sample, to keep this example short
+    >>> idata["posterior"] = idata["prior"]  # in place of pm.sample, to keep this short
     >>> inputs = {"R": pm.LogNormal.dist(mu, 0.1), "S": pm.Normal.dist(15, 2)}
     >>> margin = pmm.propagate(lambda R, S: R - S, idata, model, inputs, random_seed=1)
-    >>> f"{margin.failure_probability().median:.0e}", margin.runs < 2000
-    ('1e-08', True)
+    >>> 1e-8 < margin.failure_probability().median < 1e-7, margin.runs < 2000
+    (True, True)
     """
     if not (isinstance(tolerance, Real) and 0 < tolerance < 1):
         raise ValueError(f"`tolerance` is {tolerance!r}. Give a relative error, such as 0.05.")
@@ -297,22 +297,15 @@ class Propagated:
         sample, bias = self._study.bulk()
         if not np.isfinite(sample).all():
             raise ValueError("Failed runs stand for an infinite value, so there is no variance.")
-        means, total = sample.mean(axis=1), sample.var()
-        squares = (sample - sample.mean()) ** 2
-        share = float(means.var() / total) if np.ptp(sample) else 0.0
-        # To first order the share is a mean of these, over the draws or over the replicates.
-        offsets = (means - means.mean())[:, None]
-        outer = (offsets**2 - share * squares).mean(axis=1)
-        inner = (2 * offsets * (sample - sample.mean()) - share * squares).mean(axis=0)
-        errors = [
-            outer.std() / np.sqrt(effective_draws(outer.reshape(self._shape))),
-            mean_and_error(inner[None])[1][0],
-            2 * bias * total * np.sqrt(share * (1 - min(share, 1))),
-        ]
-        error = float(np.linalg.norm(errors) / (total or 1))
-        return VarianceShares(
-            float(total), share, error, share * sources_of(means, self._parameters)
-        )
+        (means, noise), total = mean_and_error(sample), float(sample.var())
+        if not np.ptp(sample):
+            return VarianceShares(0.0, 0.0, 0.0, sources_of(means, self._parameters))
+        share = float(np.clip((means.var() - np.mean(noise**2)) / total, 0, 1))
+        # To first order, the share's error is that of the mean of these.
+        terms = ((1 - share) * (means - means.mean()) ** 2 - share * sample.var(axis=1)) / total
+        outer = terms.std() / np.sqrt(effective_draws(terms.reshape(self._shape)))
+        error = float(np.hypot(outer, 2 * bias * np.sqrt(share * (1 - share))))
+        return VarianceShares(total, share, error, share * sources_of(means, self._parameters))
 
     @cached_property
     def _parameters(self) -> dict[str, np.ndarray]:
@@ -324,6 +317,10 @@ class Propagated:
         figures, order = answer.figures, [0, 1, 2, 3] if sign > 0 else [0, 1, 3, 2]
         values = sign * figures.values.reshape(self._shape)
         predictive, median, lower, upper = (sign * np.array(figures.summary(level))[order]).tolist()
+        errors = np.hypot(outer_errors(values, figures.parts, level), answer.errors[order])
+        resolution = -np.inf
+        if figures.slopes is None:
+            resolution = FLOOR if self._levels.width else 1 / values.size
         result = Statistic(
             name,
             predictive,
@@ -331,10 +328,11 @@ class Propagated:
             lower,
             upper,
             level,
-            np.hypot(outer_errors(values, figures.parts, level), answer.errors[order]),
+            errors.clip(lower=resolution),
             xr.DataArray(values, self._coords, name=name),
             sources_of(scaled, self._parameters),
             self.runs - before,
+            resolution,
         )
         if answer.problem is not None:
             raise FidelityError(answer.problem, result)

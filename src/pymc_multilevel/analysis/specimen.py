@@ -141,7 +141,7 @@ class Specimen:
         if (error := self._errors.get(name)) is not None:
             raise ValueError(
                 f"The template's input {name!r} has no value here. Give it in `inputs`, or its "
-                f"columns in `conditions`. {error}"
+                f"columns in `conditions`. {_reason(error)}"
             ) from error
         return self.assembly.inputs[name]
 
@@ -164,8 +164,28 @@ class Specimen:
             value = noise.corrected(name, value, self.table.points(), domain)
             if not self.noise:
                 return value
-            law = self.assembly.law(name, noise, rows)
+            if isinstance(law := self._laws[name], Exception):
+                raise ValueError(
+                    f"The noise of {name!r} has no value here. Give its columns in `conditions`. "
+                    + _reason(law)
+                ) from law
             return law.perturb(value, law.innovations(len(rows)))
+
+    @cached_property
+    def _laws(self) -> dict[str, Any]:
+        """Every output's noise, or why there is none: one may use the variables of another."""
+        laws: dict[str, Any] = {}
+        for name, noise in self.template.observed.items():
+            assert noise is not None
+            try:
+                laws[name] = self.assembly.law(name, noise, np.arange(len(self.table.owners)))
+            except (ValueError, LookupError) as error:
+                laws[name] = error
+        return laws
+
+
+def _reason(error: Exception) -> str:
+    return f"It reads {error}." if isinstance(error, KeyError) else str(error)
 
 
 def _table(

@@ -40,6 +40,8 @@ class Statistic:
         the variance of the reliability index.
     runs : int
         The runs that this figure added.
+    resolution : float
+        Values below it say only that the figure is that small.
 
     Examples
     --------
@@ -64,6 +66,7 @@ class Statistic:
     draws: xr.DataArray
     sources: pd.Series
     runs: int
+    resolution: float = -np.inf
 
     def summary(self) -> pd.DataFrame:
         """The four figures and their Monte Carlo errors."""
@@ -72,7 +75,8 @@ class Statistic:
 
     def __repr__(self) -> str:
         predictive, median, lower, upper = (
-            _with_error(*row) for row in self.summary().itertuples(index=False)
+            _with_error(value, error) if value >= self.resolution else f"below {self.resolution:g}"
+            for value, error in self.summary().itertuples(index=False)
         )
         rows = {
             "predictive": predictive,

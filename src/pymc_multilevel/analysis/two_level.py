@@ -43,8 +43,15 @@ class TwoLevels:
         nodes = list(toposort([output], blockers=list(known)))
         random = [x for node in nodes if _is_random(node) for x in [node.default_output()]]
         graphs = {x: _parameters(x, marginals) for x in _needed([output], random, known, marginals)}
-        # What depends on the draws alone, and costs no run, is worked out once for each draw.
-        self._fixed = _frontier([output, *[x for own in graphs.values() for x in own[1]]], known)
+        # What depends on the draws alone is worked out once for each draw.
+        parameters = [x for own in graphs.values() for x in own[1]]
+        fixed = [*_frontier([output], known, runs=False), *_frontier(parameters, known, runs=True)]
+        self._fixed = list(dict.fromkeys(fixed))
+        if _has_runs(ancestors(parameters, blockers=[*self._fixed, *random]), self._fixed):
+            raise ValueError(
+                "A distribution's parameter comes from a simulator whose inputs vary. Write it as "
+                "an expression, such as simulator(x) + pm.Normal.dist(0, sigma)."
+            )
         self._at_draws = self._evaluate_fixed(known)
         like = {x: a[:1] for x, a in self._at_draws.items()}
         self._sources = []
@@ -61,7 +68,7 @@ class TwoLevels:
         self._used = {x: a for x, a in like.items() if x in found}
         self._output = evaluator([output], self._used)
         #: Whether the function costs runs, unlike a surrogate or an input itself.
-        self.simulates = any(x.owner and isinstance(x.owner.op, Simulate) for x in found)
+        self.simulates = _has_runs(found, self._fixed)
 
     @property
     def width(self) -> int:
@@ -157,7 +164,7 @@ class _Source:
             values = family.from_scores(
                 [shift + spread * scores[i] for i in range(self._joint)], own
             )
-        except NotImplementedError:
+        except (NotImplementedError, AttributeError):  # the latter from mixtures
             raise _no_quantiles(variable) from None
         self._quantiles = pytensor.function(
             [scores, *given], pt.stack(values, axis=-1), mode=NUMPY, on_unused_input="ignore"
@@ -174,6 +181,10 @@ class _Source:
             given.append(np.broadcast_to(x, lead + core).reshape(-1, *core).astype(float))
         own = scores[:, self._columns].reshape(-1, self._joint).T
         return self._quantiles(own, *given).reshape(count, *self.shape)
+
+
+def _has_runs(variables: Iterable[Any], done: Sequence[Any]) -> bool:
+    return any(x.owner and isinstance(x.owner.op, Simulate) and x not in done for x in variables)
 
 
 def _is_random(node: Any) -> bool:
@@ -200,13 +211,13 @@ def _needed(
     return list(dict.fromkeys(order))
 
 
-def _frontier(graphs: Sequence[Any], known: Iterable[Any]) -> list[TensorVariable]:
-    """The last tensors that depend on known variables, but on nothing random and on no run."""
+def _frontier(graphs: Sequence[Any], known: Iterable[Any], runs: bool) -> list[TensorVariable]:
+    """The last tensors that depend on the draws alone; with ``runs``, through simulators too."""
     fixed, varying, edge = set(known), set(), list(graphs)
     for node in toposort(graphs, blockers=list(fixed)):
         if _is_random(node):
             varying.update(node.outputs)
-        elif isinstance(node.op, Simulate) or varying.intersection(node.inputs):
+        elif (isinstance(node.op, Simulate) and not runs) or varying.intersection(node.inputs):
             varying.update(node.outputs)
             edge += node.inputs
         elif fixed.intersection(node.inputs):

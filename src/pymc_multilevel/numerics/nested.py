@@ -20,9 +20,8 @@ _BLOCK, _CELLS = 2**15, 2**30
 class InnerSample:
     """A function's values and importance weights, of shape (draws, points), at Sobol points.
 
-    Point ``i`` belongs to replicate ``i % REPLICATES``. Under a mixture each draw has its own
-    randomisation, so that errors average out. Without one the weights are 1, and the draws share
-    their scores, so that their differences are precise.
+    Point ``i`` belongs to replicate ``i % REPLICATES``. Each draw has its own randomisation, so
+    that errors average out. Without a mixture the weights are 1.
     """
 
     def __init__(
@@ -35,8 +34,7 @@ class InnerSample:
     ) -> None:
         self.response, self.mixture = response, mixture
         self._seed = int(rng.integers(2**63))
-        shape = (1 if mixture is None else count, REPLICATES, width)
-        self._shifts = rng.integers(_CELLS, size=shape)
+        self._shifts = rng.integers(_CELLS, size=(count, REPLICATES, width), dtype=np.int32)
         self.values, self.weights = np.empty((count, 0)), np.empty((count, 0))
 
     def grow(self, size: int) -> "InnerSample":
@@ -78,7 +76,7 @@ class InnerSample:
         return shares.reshape(self.values.shape)
 
     def _uniforms(self, draws: np.ndarray, points: np.ndarray) -> np.ndarray:
-        shifts = self._shifts[draws % len(self._shifts), points % REPLICATES]
+        shifts = self._shifts[draws, points % REPLICATES]
         return ((self._net[points // REPLICATES] ^ shifts) + 0.5) / _CELLS
 
 
@@ -172,7 +170,7 @@ class Figures:
 
         For a probability the last two are on the log scale.
         """
-        ends = np.quantile(self.values, interval_levels(level), method="inverted_cdf")
+        ends = np.quantile(self.values, interval_levels(level), method="nearest")
         scaled, errors = ends, self.errors
         if self.slopes is None:
             scaled, errors = np.log(ends.clip(FLOOR)), errors / self.values.clip(FLOOR)

@@ -64,7 +64,9 @@ class Study:
         return self._tail(
             sign,
             level,
-            lambda run: tails.search_below(run, threshold, self.count, self.width, self.rng),
+            lambda run, effort: tails.search_below(
+                run, threshold, self.count, self.width, self.rng, effort
+            ),
             lambda run, centres: np.full(self.count, threshold),
             lambda values, weights: Figures.probability(values, weights, threshold),
         )
@@ -74,7 +76,9 @@ class Study:
         return self._tail(
             sign,
             level,
-            lambda run: tails.search_lowest(run, probability, self.count, self.width, self.rng),
+            lambda run, effort: tails.search_lowest(
+                run, probability, self.count, self.width, self.rng, effort
+            ),
             lambda run, centres: tails.rough_quantiles(run, centres, probability, self.count),
             lambda values, weights: Figures.quantile(values, weights, probability),
         )
@@ -88,12 +92,13 @@ class Study:
         self,
         sign: int,
         level: float,
-        search: Callable[[Response], Particles],
+        search: Callable[[Response, int], Particles],
         thresholds: Callable[[Response, np.ndarray], np.ndarray],
         figures: Callable[[np.ndarray, np.ndarray], Figures],
     ) -> Answer:
         def sampled(response: Response) -> InnerSample:
-            centres = tails.centres(response, scouts, self.rng)
+            # Beside the sample itself, a far wider search costs little.
+            centres = tails.centres(response, scouts.join(search(response, 32)), self.rng)
             mixture = Mixture.towards(response, centres, thresholds(response, centres))
             return self._sample(response, mixture).grow(self._first_size() // 4)
 
@@ -128,7 +133,7 @@ class Study:
 
         self._begin()
         true = self._response(sign, self._learn)
-        scouts, bias, sample = search(true), np.inf, None
+        scouts, bias, sample = search(true, 1), np.inf, None
         for done in range(_ROUNDS * self.emulate):
             if self.runs + 2 * _CHECK > self.max_runs or (done > 3 and bias > 40 * self.tolerance):
                 break

@@ -21,7 +21,7 @@ Response = Callable[[np.ndarray, np.ndarray], np.ndarray]
 _WIDE = 3.0
 _SCOUTS, _PARTICLES, _DIRECTIONS = 32, 512, 32
 #: The shares of a mixture that go to the wide component, and equally to all directions.
-_DEFENSIVE, _EQUAL = 0.1, 0.15
+_DEFENSIVE, _EQUAL = 0.1, 0.2
 
 
 class Particles(NamedTuple):
@@ -34,16 +34,24 @@ class Particles(NamedTuple):
     def take(self, rows: np.ndarray) -> "Particles":
         return Particles(*(x[rows] for x in self))
 
+    def join(self, other: "Particles") -> "Particles":
+        return Particles(*map(np.concatenate, zip(self, other, strict=True)))
+
 
 def in_tail(values: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
     return ~(values > thresholds)
 
 
 def search_below(
-    response: Response, threshold: float, count: int, width: int, rng: np.random.Generator
+    response: Response,
+    threshold: float,
+    count: int,
+    width: int,
+    rng: np.random.Generator,
+    effort: int,
 ) -> Particles:
     """Points at or below a threshold, from a wide design that moves downhill if it finds few."""
-    size = 512
+    size = 512 * effort
     draws, scores = rng.integers(count, size=size), _WIDE * normal_sobol(size, width, rng)
     values = response(draws, scores)
     for _ in range(12):
@@ -61,11 +69,16 @@ def search_below(
 
 
 def search_lowest(
-    response: Response, probability: float, count: int, width: int, rng: np.random.Generator
+    response: Response,
+    probability: float,
+    count: int,
+    width: int,
+    rng: np.random.Generator,
+    effort: int,
 ) -> Particles:
     """Points in about the lowest ``probability`` of the distributions of a few draws."""
     depth = -ndtri(probability)
-    sd, each = float(np.clip(depth / 1.6, 1, _WIDE)), 32 if depth < 2 else 64
+    sd, each = float(np.clip(depth / 1.6, 1, _WIDE)), effort * (32 if depth < 2 else 64)
     draws = rng.integers(count, size=8).repeat(each)
     scores = sd * normal_sobol(len(draws), width, rng)
     values = response(draws, scores)
@@ -134,7 +147,17 @@ def centres(response: Response, scouts: Particles, rng: np.random.Generator) -> 
     for _ in range(8):
         nearest = (scores @ _unit(means).T).argmax(axis=1)
         means = np.array([scores[nearest == k].mean(axis=0) for k in np.unique(nearest)])
-    return means
+    return np.vstack([means, _merged(scores, means)])
+
+
+def _merged(scores: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """The means of whole regions, which in many dimensions are far less noisy than their parts."""
+    for _ in range(4):
+        reach = np.linalg.norm(means, axis=1, keepdims=True)
+        members = _unit(means) @ scores.T >= 0.6 * reach
+        means = members @ scores / members.sum(axis=1, keepdims=True).clip(1)
+    units = _unit(means)
+    return means[~np.tril(units @ units.T > 0.995, -1).any(axis=1)]
 
 
 def rough_quantiles(
@@ -163,7 +186,13 @@ class Mixture:
         radii = _crossings(response, directions, thresholds)
         crossed = np.isfinite(radii)
         radii = np.where(crossed, radii, np.linalg.norm(means, axis=1))
-        likely = softmax(np.where(crossed, log_ndtr(-radii), -1e9), axis=1)
+        # A ray adds little if it enters the tail behind the tangent plane of a nearer entry.
+        ranks = np.where(crossed, radii, np.inf).argsort(axis=1).argsort(axis=1)
+        needed = crossed.copy()
+        for k, cosines in enumerate(directions @ directions.T):
+            behind = radii[:, [k]] * cosines > radii - 0.3
+            needed[:, k] &= ~(behind & (ranks < ranks[:, [k]])).any(axis=1)
+        likely = softmax(np.where(needed, log_ndtr(-radii), -1e9), axis=1)
         shares = (1 - _DEFENSIVE - _EQUAL) * likely + _EQUAL / len(means)
         sds = np.sqrt(1 + (likely * radii**2).sum(axis=1) / means.shape[1]).clip(max=_WIDE)
         return cls(directions, radii, np.column_stack([shares, np.full(len(sds), _DEFENSIVE)]), sds)
@@ -198,18 +227,16 @@ def _crossings(response: Response, directions: np.ndarray, thresholds: np.ndarra
     """How far out each ray enters each draw's tail; infinite if not soon after the first."""
     count = len(thresholds)
     origin = response(np.arange(count), np.zeros((count, directions.shape[1])))
-    last = np.tile(origin[:, None], len(directions))
-    radii = np.where(in_tail(last, thresholds[:, None]), 0.0, np.inf)
+    radii = np.where(in_tail(origin, thresholds), 0.0, np.inf)[:, None].repeat(len(directions), 1)
     for radius in np.arange(1, LIMIT + 1):
-        draws, rays = np.nonzero(
-            np.isinf(radii) & (radius < radii.min(axis=1, keepdims=True) + 2.5)
-        )
-        if not len(draws):
+        wanted = np.isinf(radii) & (radius < radii.min(axis=1, keepdims=True) + 2.5)
+        if not wanted.any():
             break
-        values = response(draws, radius * directions[rays])
-        with np.errstate(all="ignore"):
-            back = (thresholds[draws] - values) / (last[draws, rays] - values)
-        entry = radius - np.nan_to_num(back, nan=0.5)
-        radii[draws, rays] = np.where(in_tail(values, thresholds[draws]), entry, np.inf)
-        last[draws, rays] = values
+        draws, rays = np.nonzero(wanted)
+        inside = in_tail(response(draws, radius * directions[rays]), thresholds[draws])
+        radii[draws, rays] = np.where(inside, radius, np.inf)
+    draws, rays = np.nonzero(np.isfinite(radii) & (radii > 0))
+    for step in 0.5 ** np.arange(1, 6) if len(draws) else ():
+        nearer = (radii[draws, rays] - step)[:, None] * directions[rays]
+        radii[draws, rays] -= step * in_tail(response(draws, nearer), thresholds[draws])
     return radii

@@ -87,7 +87,10 @@ def choose(name: Any, names: Sequence[str], argument: str) -> str:
     if name is None and len(names) == 1:
         return names[0]
     if not names:
-        raise ValueError(f"There is nothing here that `{argument}` could name.")
+        raise ValueError(
+            f"This plot has nothing to show: there is no variable of the kind that `{argument}` "
+            "names. Check that the model and the draws belong together."
+        )
     if name is None:
         raise ValueError(f"Choose one of {list(names)} with `{argument}`.")
     if name not in names:

@@ -31,6 +31,8 @@ class _Level:
             transfer = Transfer(model, idata, fitted_table(idata, model, table), known=False)
             assembly = transfer.assembly.forecast(discrepancy=False)
             self.posterior, self.model = transfer.posterior, assembly.model
+            if not assembly.unknowns.levels:
+                raise ValueError("The template has no Population. Plot its constants with ArviZ.")
             self.name = choose(name, list(assembly.unknowns.levels), "name")
             self.dist = assembly.unknowns.levels[self.name].marginal
         else:
