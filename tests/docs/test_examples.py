@@ -42,6 +42,7 @@ def local_cluster_as_slurm(stack):
     cluster = distributed.LocalCluster(
         n_workers=1,
         processes=False,
+        protocol="tcp",
         host="127.0.0.1",
         dashboard_address=None,
         scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
