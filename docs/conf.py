@@ -1,6 +1,9 @@
 """Build the manual with: python -m sphinx -W docs docs/_build"""
 
+import logging
 from importlib.metadata import version as installed_version
+
+logging.basicConfig(level=logging.WARNING)  # or the theme's highlighter sets INFO for everyone
 
 project = "pymc_multilevel"
 release = installed_version("pymc-multilevel")
@@ -20,7 +23,9 @@ autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # the docstrings give types with their shapes
 autodoc_preserve_defaults = True
 napoleon_google_docstring = False
-napoleon_use_ivar = True
+# As plain text: the words of a shape, such as (runs, inputs), are not links.
+napoleon_use_param = False
+napoleon_custom_sections = [("Attributes", "params_style")]
 napoleon_use_rtype = False
 
 html_theme = "furo"

@@ -29,7 +29,7 @@ class Chaos:
     """A polynomial chaos surrogate, made by `fit_chaos` or `Chaos.load`. It is immutable.
 
     Call it with points of shape (..., inputs), or with one argument per input, by position or by
-    name; those broadcast. The result has shape (..., *output_shape). Arrays give an array and are
+    name; those broadcast. The result is ``(..., *output_shape)``. Arrays give an array and are
     refused outside the marginals' support. Tensors give a tensor with exact gradients, and such
     points have zero likelihood.
 
@@ -102,7 +102,7 @@ class Chaos:
         return y.reshape(x.shape[:-1] + self.output_shape)[()]
 
     def jacobian(self, /, *args: Any, **kwargs: Any) -> np.ndarray:
-        """Exact derivatives, of shape (..., *output_shape, inputs), at arrays as for a call."""
+        """Exact derivatives, of shape ``(..., *output_shape, inputs)``, at arrays as for a call."""
         x = self._points(args, kwargs)
         if is_tensor(x):
             raise TypeError("`jacobian` takes arrays. For tensors, use pytensor.grad on a call.")

@@ -157,7 +157,7 @@ class ForwardModel:
         return f"ForwardModel({name}, signature={self.signature!r}, runs={self.runs})"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Evaluate the simulator: one output of shape (*experiments, *core), a tuple or a dict."""
+        """Evaluate the simulator: an output of shape ``(*experiments, *core)``, a tuple or dict."""
         arguments = self._bind(args, kwargs)
         if any(map(is_tensor, arguments.values)):
             from .op import Simulate
