@@ -77,5 +77,5 @@ def test_a_posterior_far_from_normal_is_refused(build):
     with pm.Model():
         build()
         with pytest.raises(pmm.FidelityError, match="fit_transport") as caught:
-            pmm.fit_laplace(random_seed=1)
+            pmm.fit_laplace(starts=2, random_seed=1)
     assert caught.value.result.error > 1

@@ -8,10 +8,11 @@ import pymc as pm
 from pytensor.graph.replace import clone_replace
 from pytensor.tensor import TensorVariable
 
-from .._compat import Draws, group
+from .._compat import Draws
 from ..distributions.push_forward import logp_under
 from ..forward.interpreter import Interpreter
 from ..numerics.density_rules import Rule
+from ..templates.draws import posterior_of
 
 
 class Sample:
@@ -20,15 +21,12 @@ class Sample:
     def __init__(self, idata: Draws, model: pm.Model, count: int) -> None:
         if count < 8:
             raise ValueError(f"`draws` is {count}. Give at least 8.")
-        self.model, posterior = model, posterior_of(idata, model)
+        self.model, posterior = model, free_posterior(idata, model)
         total = posterior.sizes["chain"] * posterior.sizes["draw"]
         picks = np.linspace(0, total - 1, min(count, total)).round().astype(int)
         chain, draw = np.divmod(picks, posterior.sizes["draw"])
         #: For each free variable, an array of shape (draws, *shape).
-        self.values = {
-            rv.name: posterior[rv.name].transpose("chain", "draw", ...).to_numpy()[chain, draw]
-            for rv in model.free_RVs
-        }
+        self.values = {rv.name: posterior[rv.name].to_numpy()[chain, draw] for rv in model.free_RVs}
         self.size = len(picks)
 
     def evaluate(self, graphs: Sequence[TensorVariable], draws: Any = None) -> list[list[Any]]:
@@ -58,17 +56,15 @@ class Sample:
         }
 
 
-def posterior_of(idata: Draws, model: pm.Model) -> Any:
-    """The posterior group, which must hold the model's free variables."""
-    if not hasattr(idata, "groups") or "posterior" not in idata:
-        raise TypeError("The first argument must hold a posterior, as pm.sample's result does.")
-    posterior = group(idata)
+def free_posterior(idata: Draws, model: pm.Model) -> Any:
+    """The draws of the model's free variables, which the result must hold."""
+    posterior = posterior_of(idata)
     if missing := [rv.name for rv in model.free_RVs if rv.name not in posterior]:
         raise ValueError(
             f"The posterior lacks the model's variables {missing}. Pass the model that was "
             "sampled, and keep all its free variables in `var_names`."
         )
-    return posterior
+    return posterior[[rv.name for rv in model.free_RVs]]
 
 
 def spread(differences: np.ndarray) -> float:

@@ -14,8 +14,8 @@ from pytensor.tensor import TensorVariable
 from .._compat import Draws, group
 from ..distributions.push_forward import logp_under, push_forwards
 from ..forward.graph import simulator_calls
-from ..inference.fit import require_tolerance
-from .at_draws import Sample, posterior_of, spread
+from ..inference.options import require_tolerance
+from .at_draws import Sample, free_posterior, spread
 
 OK, CAUTION, FAIL = "ok", "caution", "fail"
 _FIRST_DRAWS, _DRAWS = 16, 64
@@ -153,7 +153,7 @@ def _judge(
 
 
 def _convergence(idata: Draws, model: pm.Model) -> Iterator[Finding]:
-    posterior = posterior_of(idata, model)[[rv.name for rv in model.free_RVs]]
+    posterior = free_posterior(idata, model)
     sizes = np.errstate(all="ignore")(az.ess)(posterior)
     if posterior.sizes["chain"] == 1:  # its halves stand in for two chains
         half = posterior.sizes["draw"] // 2

@@ -12,7 +12,8 @@ from ..errors import FidelityError
 from ..numerics.designs import Seed
 from ..numerics.frames import Frame, log_density
 from ..numerics.quadrature import Quadrature, resample
-from .fit import Fit, require_tolerance
+from .fit import Fit
+from .options import require_tolerance
 from .target import Target, flatten
 
 MAX_UNKNOWNS = 5000

@@ -16,7 +16,8 @@ from .._compat import Draws, from_groups, group
 from ..numerics.designs import Seed
 from ..numerics.memory import require_memory
 from ..numerics.quadrature import resample
-from .fit import Estimate, Fit, frozen, require_count
+from .fit import Estimate, Fit, frozen
+from .options import require_count
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from numbers import Integral
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -16,6 +15,7 @@ from .._compat import Draws, from_groups
 from ..numerics.designs import Seed
 from ..numerics.memory import require_memory
 from ..numerics.quadrature import Quadrature, resample
+from .options import require_count
 from .target import Target, flatten
 
 #: Larger deterministic variables are left to `Fit.sample`.
@@ -253,14 +253,3 @@ def frozen(values: Mapping[str, Any]) -> Mapping[str, Any]:
     for array in arrays.values():
         array.flags.writeable = False
     return MappingProxyType({name: array[()] for name, array in arrays.items()})
-
-
-def require_count(**counts: Any) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, Integral) or count < 1:
-            raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}.")
-
-
-def require_tolerance(tolerance: float) -> None:
-    if not tolerance > 0:
-        raise ValueError(f"tolerance must be positive, not {tolerance!r}.")

@@ -15,9 +15,10 @@ from ..numerics.ascent import Peak
 from ..numerics.designs import Seed, normal_sobol
 from ..numerics.frames import Design, Frame, NormalProposal, Proposal, log_density
 from ..numerics.quadrature import REPLICATES, Quadrature
-from .fit import Fit, frozen, require_count, require_tolerance
+from .fit import Fit, frozen
 from .importance import Sampler, Weighted
 from .modes import find_modes
+from .options import require_count, require_tolerance
 from .refinement import LogDensity, join, refine, require_mass
 from .target import Target
 

@@ -15,8 +15,9 @@ from ..numerics.frames import Design, Frame, Proposal
 from ..numerics.map_choice import choose_map, variance_diagnostic
 from ..numerics.quadrature import OUTERMOST, Quadrature
 from ..numerics.root_expansion import Reference, RootExpansion, RootFit, fit_root, highest_degree
-from .fit import Fit, require_count, require_tolerance
+from .fit import Fit
 from .modes import find_modes
+from .options import require_count, require_tolerance
 from .refinement import LogDensity, refine, require_mass
 from .target import Target
 

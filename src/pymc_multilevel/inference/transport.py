@@ -11,9 +11,10 @@ from ..numerics.frames import Design, Frame, Proposal, log_density
 from ..numerics.map_choice import CLOSE_ENOUGH, choose_map, variance_diagnostic
 from ..numerics.quadrature import REPLICATES, Quadrature
 from ..numerics.triangular import Triangular
-from .fit import Fit, require_count, require_tolerance
+from .fit import Fit
 from .importance import Sampler, Weighted, replicates
 from .modes import find_modes
+from .options import require_count, require_tolerance
 from .refinement import LogDensity, refine
 from .target import Target
 
