@@ -22,13 +22,14 @@ def likelihood(data, **options):
         unknowns = {name: pm.Uniform(name, *ends) for name, ends in nasa.INTERVALS.items()}
         simulator, y = pmm.ForwardModel(nasa.stand_in, vectorized=True), pm.Data("data", data)
         pmm.PushForward("y", simulator, nasa.aleatory(unknowns), observed=y, **options)
-    function = pm.compile(model.value_vars, [model.logp(), model.dlogp()])
+    function = model.logp_dlogp_function(ravel_inputs=True)
+    function.set_extra_values({})
     shares = [(nasa.TRUTH[name] - a) / (b - a) for name, (a, b) in nasa.INTERVALS.items()]
     truth, rng = stats.logistic.ppf(shares), np.random.default_rng(0)
 
     def evaluate(observations):
         y.set_value(observations)
-        function(*truth + rng.normal(0, 1e-3, 8))  # a new point, so that no run is reused
+        function(truth + rng.normal(0, 1e-3, 8))  # a new point, so that no run is reused
 
     return evaluate
 
