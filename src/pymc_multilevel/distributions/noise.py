@@ -111,7 +111,7 @@ class Noise:
         ----------
         name : str
         mean : tensor
-            The simulator's output, of shape (*experiments, measurements).
+            The simulator's output, of shape ``(*experiments, measurements)``.
         along : array_like, optional
             The time or position of each measurement, in any order; it broadcasts against ``mean``.
             A list of unequal arrays has one per experiment, for a ``mean`` that joins them.
