@@ -2,7 +2,7 @@
 
     python benchmarks/emulated_peers.py --data FOLDER [PROBLEM ...]
 
-Each peer but impala starts in the right mode with a tuned proposal, free of charge. Costs
+Each peer starts in the right mode, and all but impala with a tuned proposal, free of charge. Costs
 are scaled from the ESS that it reached. NUTS with differences is in emulated.py.
 """
 
@@ -21,6 +21,8 @@ from pymc_multilevel.inference.emulation.density import Density
 from pymc_multilevel.inference.emulation.job import Job
 from pymc_multilevel.inference.emulation.sample import complete
 
+NAMES = ["beams", "theophylline", "michaelis-menten-40", "lynx-hare", "warfarin"]
+
 
 def smallest_ess(draws):
     return min(float(az.ess(draws[..., i])) for i in range(draws.shape[-1]))
@@ -34,18 +36,10 @@ def use_the_simulator(site):
 def gibbs(job, iterations=12_000):
     """Metropolis within Gibbs: vectorised, accepted per experiment, with a ridge move."""
     density, structure, rng = job.density, job.structure, np.random.default_rng(1)
-    frame, (shared, local) = (
-        job.chains.cells[0].frame,
-        (structure.partition.shared, structure.partition.local),
-    )
-    free = shared[~structure.simulated[shared]]
-    spread = np.linalg.cholesky(
-        np.linalg.inv(
-            np.linalg.inv(frame.corner @ frame.corner.T)[
-                np.ix_(*[~structure.simulated[shared]] * 2)
-            ]
-        )
-    )
+    frame, partition = job.chains.cells[0].frame, structure.partition
+    shared, local, unsimulated = partition.shared, partition.local, ~structure.simulated
+    free, kept = shared[unsimulated[shared]], np.ix_(*[unsimulated[shared]] * 2)
+    spread = np.linalg.cholesky(np.linalg.inv(np.linalg.inv(frame.corner @ frame.corner.T)[kept]))
     point, draws, runs = frame.centre.copy(), [], 0
     here = density.evaluate(point)
 
@@ -97,7 +91,7 @@ def ensemble(job, evaluations=100_000):
     return evaluations, evaluations / sampler.get_autocorr_time(tol=0).max()
 
 
-def hierarchical(job, iterations=6000):
+def hierarchical(job, iterations=9000):
     """impala's calibHier, in which all inputs and the noise vary between experiments."""
     site, model = job.density.sites[0], job.density.model
     centre, rows = (
@@ -110,10 +104,11 @@ def hierarchical(job, iterations=6000):
     def simulator(x):
         runs[0] += len(x) / site.rows
         batch = site.batch.moved(site.unknown, np.exp(x).T, np.resize(rows, len(x)))
-        return np.tile(site.simulator.run(batch).reshape(len(x), -1), site.rows)
+        # impala reads each experiment's own columns from its row.
+        return np.repeat(site.simulator.run(batch).reshape(-1, len(data)), site.rows, axis=0)
 
     noise = np.std(data - job.density.evaluate(job.chains.cells[0].frame.centre).y[0])
-    setup, k = superCal.CalibSetup(bounds), site.inputs
+    setup, k = superCal.CalibSetup(bounds, theta0_start=np.full((1, site.inputs), 0.5)), site.inputs
     setup.addVecExperiments(
         yobs=data,
         model=superCal.ModelF(simulator, bounds.keys(), exp_ind=site.owner),
@@ -123,7 +118,7 @@ def hierarchical(job, iterations=6000):
         theta_ind=site.owner,
     )
     setup.setTemperatureLadder(np.ones(1))
-    setup.setMCMC(nmcmc=iterations, decor=100)
+    setup.setMCMC(nmcmc=iterations, decor=100, start_var_theta=1e-5, start_var_ls2=1e-2)
     setup.setHierPriors(np.full(k, 0.5), np.eye(k), k + 2, 0.01 * np.eye(k))
     np.random.seed(1)  # noqa: NPY002  (impala uses the global generator)
     found = superCal.calibHier(setup)
@@ -133,7 +128,7 @@ def hierarchical(job, iterations=6000):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("names", nargs="*", default=["beams", "theophylline", "lynx-hare"])
+    parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--data", type=Path, required=True)
     options = parser.parse_args()
     logging.disable(logging.WARNING)

@@ -180,6 +180,7 @@ def test_a_negligible_mode_is_dropped_even_if_most_starts_find_it(caplog):
             + (x > 0.6) * 0.05 * (x - 0.6) ** 2
         )
 
+    caplog.set_level("INFO", "pymc_multilevel")
     model, _, weights = independent(wells, [-0.1], 0.1)
     idata = sample(model)
     assert_posterior(idata, weights)

@@ -25,10 +25,8 @@ def greedy_terms(scores: np.ndarray, care: np.ndarray, y: np.ndarray, most: int)
         lengths[: len(recipes)] -= (candidates[: len(recipes)] @ unit) ** 2
         for axis, times in np.ndindex(k, 2):
             if (raised := _raised(power, axis, times + 1)) not in offered:
-                candidates[c := len(recipes)] = values = columns[-1] * scores[:, axis] ** (
-                    times + 1
-                )
-                floors[c] = 1e-12 * (values @ values)
+                c, values = len(recipes), columns[-1] * scores[:, axis] ** (times + 1)
+                candidates[c], floors[c] = values, 1e-12 * (values @ values)
                 lengths[c] = values @ values - np.sum((basis[: size + 1] @ values) ** 2)
                 recipes.append((power, axis, times + 1))
                 offered.add(raised)
@@ -47,8 +45,8 @@ def greedy_terms(scores: np.ndarray, care: np.ndarray, y: np.ndarray, most: int)
         extend(constant, axis, 1)
     while len(terms) < most:
         c = len(recipes)
-        gains = ((candidates[:c] @ residual) ** 2).sum(axis=1) / lengths[:c]
-        gains = np.where(lengths[:c] > floors[:c], gains, 0.0)
+        outside = np.where(lengths[:c] > floors[:c], lengths[:c], np.inf)
+        gains = ((candidates[:c] @ residual) ** 2).sum(axis=1) / outside
         # The best of many useless candidates explains about this much by chance.
         if not gains.max() > 6 * np.sum(residual**2) / (count - len(terms)) / residual.shape[1]:
             break

@@ -15,8 +15,8 @@ from .search import Modes
 from .structure import Structure
 
 #: What NUTS aims to accept, alone and with sweeps of random walks that reach where it does not.
-_ACCEPTANCE, _ACCEPTANCE_WITH_SWEEPS = 0.85, 0.7
-_SWEEPS = 12
+_ACCEPTANCE, _ACCEPTANCE_WITH_SWEEPS = 0.85, 0.65
+_SWEEPS = 28
 
 
 @dataclass

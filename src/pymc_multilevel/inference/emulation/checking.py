@@ -147,7 +147,8 @@ def _rival(emulators: Emulators, s: int) -> tuple[Quilt, np.ndarray]:
     site, rng = emulators.density.sites[s], emulators.rng
     current, learners = site.stand_in, [own[0] for own in emulators.learners[s]]
     assert isinstance(current, Quilt)
-    counts = {x: int(np.clip(x.count // 4 * emulators.weight(s), 30, 400)) for x in learners}
+    most = min(30 * site.inputs, 400)
+    counts = {x: int(np.clip(x.count // 4 * emulators.weight(s), 30, most)) for x in learners}
     emulators.run({x: x.choose(count, rng) for x, count in counts.items()})
     before = [len(site.known(x.group)[0]) for x in learners]
     emulators.run({x: rng.permutation(x.cloud)[:count] for x, count in counts.items()})

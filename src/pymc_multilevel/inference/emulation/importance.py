@@ -33,7 +33,7 @@ def reweighted(job: Job, rough: list[np.ndarray], stride: int) -> Draws | None:
             if (picks := _resample(ratios, count, job.rng)) is None:
                 if ratios.shape[1] > count / 2:
                     return None
-            elif (found := pool.take(picks)).suffice(0.95 * EFFECTIVE):
+            elif (found := pool.take(picks)).suffice(0.9 * EFFECTIVE):
                 break
     return found
 

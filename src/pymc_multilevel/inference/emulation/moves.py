@@ -87,7 +87,7 @@ def differential_moves(archive: np.ndarray, count: int, rng: np.random.Generator
     """
     draws, blocks, _ = archive.shape
     one, other = archive[rng.integers(draws, size=(2, count, blocks)), np.arange(blocks)]
-    return (one - other) * rng.choice([0.15, 0.4, 0.7, 1.0], (count, blocks, 1))
+    return (one - other) * rng.choice([0.06, 0.2, 0.4, 0.7, 1.0], (count, blocks, 1))
 
 
 def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ def corrected(job: Job) -> Draws:
     rough = [np.zeros(site.rows, bool) for site in job.density.sites]
     points, found = _trained(job)
     even, explored = found.efficiency > 0.5, job.chains.explored
-    stride = int(np.clip(0.6 * len(explored.flat) / explored.mixing[0], 1, 4))
+    stride = int(np.clip(0.6 * len(explored.flat) / explored.mixing[0], 1, 3))
     for _ in range(4):
         rough = _all_rough(job, points, found, rough)
         job.report("correcting with the simulator")

@@ -118,13 +118,13 @@ def complete(job: Job) -> _compat.Draws:
     job.runs.finish()
     job.report("done")
     if dropped := job.chains.modes.dropped:
-        # Far below, a mode is where the noise explains all the data; nobody would want it.
+        # Far below, most hierarchies have a mode in which the noise explains all the scatter.
+        digits = min(dropped) / np.log(10)
         _log.log(
-            logging.WARNING if min(dropped) < 100 else logging.INFO,
-            "%d other mode(s) were dropped as negligible; the highest is about %.0f log units "
-            "below the best.",
+            logging.WARNING if digits < 20 else logging.INFO,
+            "%d other mode(s) were dropped as negligible, with a probability of about 1e-%.0f.",
             len(dropped),
-            min(dropped),
+            digits,
         )
     covered = all(cell.funnel or cell.sweeps for cell in job.chains.cells)
     if (share := draws.statistics["diverging"].mean()) > 0.01 and not covered:
