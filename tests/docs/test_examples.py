@@ -51,6 +51,8 @@ def local_cluster_as_slurm(stack):
     return SimpleNamespace(SLURMCluster=lambda **_: cluster)
 
 
+# PyMC's own NUTS overflows on a wild step early in tuning, and rejects that step.
+@pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning:pymc.step_methods.hmc.quadpotential")
 @pytest.mark.parametrize("page", [page for page in PAGES if script_of(page)], ids=name_of)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     script = script_of(page)
