@@ -13,6 +13,8 @@ from scipy import optimize
 from risk_problems import PROBLEMS, Problem, margin_cdf, resistance
 
 DRAWS, PEER_DRAWS = 1000, 5
+#: A peer is stopped after so many runs for each draw.
+_PATIENCE = 200_000
 
 
 def form_then_sampling(event: Any, width: int) -> float:
@@ -45,13 +47,15 @@ def peer(method: Callable[[Any, int], float], problem: Problem) -> str:
         def margins(scores: Any, draw: int = draw) -> np.ndarray:
             nonlocal runs
             runs += len(scores)
+            if runs > (draw + 1) * _PATIENCE:
+                raise RuntimeError("no end in sight")
             return problem.function(*problem.arguments(draw, np.asarray(scores)))[:, None]
 
         function = ot.PythonFunction(problem.width, 1, func_sample=margins)
         output = ot.CompositeRandomVector(function, ot.RandomVector(ot.Normal(problem.width)))
         try:
             estimate = method(ot.ThresholdEvent(output, ot.LessOrEqual(), 0.0), problem.width)
-        except (RuntimeError, TypeError):  # how OpenTURNS says that it found no failure
+        except (RuntimeError, TypeError):  # it found no failure, or was stopped
             continue
         ratios.append(estimate / problem.exact[draw])
     if len(ratios) < PEER_DRAWS / 2:
@@ -96,16 +100,22 @@ def bulk() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=2)
-    seeds = parser.parse_args().seeds
+    parser.add_argument("--accuracy", action="store_true", help="compare with the exact figures")
+    parser.add_argument("names", nargs="*", help="such as resistance; by default all problems")
+    options = parser.parse_args()
     logging.disable(logging.WARNING)
     ot.Log.Show(ot.Log.NONE)
     resistance(20).propagate().quantile()  # imports and loading of compiled code are not timed
-    accuracy = []
     for make in PROBLEMS:
+        if options.names and make.__name__ not in options.names:
+            continue
         problem = make(DRAWS)
-        cost, misses = ours(problem, seeds)
-        peers = [peer(method, problem) for method in (form_then_sampling, subset_sampling)]
-        print(f"| {make.__doc__} | {cost} | {' | '.join(peers)} |", flush=True)
-        accuracy.append(f"| {make.__doc__} | {misses} |")
-    print("", *accuracy, "", sep="\n")
-    bulk()
+        cells, misses = ours(problem, options.seeds)
+        if options.accuracy:
+            cells = misses
+        else:
+            peers = [peer(method, problem) for method in (form_then_sampling, subset_sampling)]
+            cells = " | ".join([cells, *peers])
+        print(f"| {make.__doc__} | {cells} |", flush=True)
+    if options.accuracy:
+        bulk()

@@ -164,6 +164,12 @@ class Figures:
         moves *= self.summary(level)[1:] if self.slopes is None else 1
         return np.append(np.linalg.norm(self.part_errors) / len(self.values), moves)
 
+    def skew_errors(self, level: float) -> np.ndarray:
+        """An unbiased estimate of a probability is more often low than high, by about this much."""
+        if self.slopes is not None:
+            return np.zeros(4)
+        return np.append(0, self._interval(level)[2] ** 2 / 2) * self.summary(level)
+
     @np.errstate(invalid="ignore")
     def _interval(self, level: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The median and the ends, their distances from it without noise, and the noise there.

@@ -110,7 +110,7 @@ class Study:
             if np.isnan(sample.values).any():
                 high = figures(_filled(sample.values, np.inf), sample.weights)
                 gap = np.abs(np.subtract(high.summary(level), low.summary(level)))
-            errors = np.hypot(inner, bias * units) + gap
+            errors = np.hypot(inner, bias * units) + low.skew_errors(level) + gap
             if not (gap <= self.tolerance * units).all():
                 return Answer(low, errors, self._blame_failures()), False
             # Each draw's own figure must be roughly right too, or its error is not to be trusted.
