@@ -53,7 +53,16 @@ class Mixture:
             parts, squares = mixture._parts(points)
             owned = special.softmax(parts, axis=0) * weights
             pulls = owned * (_FREEDOM + size) / (_FREEDOM + 1.05**2 * squares)
-        return mixture
+        return mixture._guarded()
+
+    def _guarded(self) -> "Mixture":
+        """With one more component that spans the others, which bounds the weights between them."""
+        centre = self.shares @ self.centres
+        gaps = (self.centres - centre)[..., None]
+        shape = np.tensordot(self.shares, self.factors @ self.factors.mT + gaps @ gaps.mT, 1)
+        factor = 1.2 * np.linalg.cholesky(shape + 1e-9 * np.diag(np.diag(shape)))
+        centres, factors = np.vstack([self.centres, centre]), np.vstack([self.factors, [factor]])
+        return Mixture(np.append(0.9 * self.shares, 0.1), centres, factors)
 
     @cached_property
     def _whiteners(self) -> tuple[np.ndarray, np.ndarray]:

@@ -2,40 +2,53 @@
 
 import numpy as np
 
-from ..._compat import smooth_weights
 from .draws import Draws
 from .job import EFFECTIVE, Job
 
 #: The chains go on in stretches that give this share of the draws, each weighed in one batch.
 _STRETCH = 0.08
+#: No draw counts for more than this many typical ones (Ionides 2008), and what that cuts off may be
+#: at most this share of the whole. More shows a region that the emulators wrongly keep chains from.
+_HEAVIEST, _MOST_CUT = 12, 0.04
 
 
-def reweighted(job: Job, rough: list[np.ndarray], stride: int) -> Draws | None:
-    """Draws resampled from every ``stride``-th emulated one; None if the weights are too uneven.
+class Uneven(Exception):
+    """The weights cannot correct the draws. Its argument is the points that were weighed."""
+
+
+def reweighted(job: Job, rough: list[np.ndarray], stride: int) -> Draws:
+    """Draws resampled from every ``stride``-th emulated one.
 
     Stretches are added until the effective sample size is enough, so there may be fewer runs for
     each rough row than draws.
     """
-    (chains, count), stretches, found = job.shape, [], None
+    (chains, count), stretches = job.shape, []
     length = max(int(_STRETCH * count), 20)
     job.chains.states = job.chains.states[:chains]
-    while len(stretches) * length < 2 * count:
+    while True:
         stretch = job.chains.run(length * stride).take(np.arange(1, length + 1) * stride - 1)
         stretches.append(_weighed(job, stretch, rough))
+        job.report()
         pool = Draws.join(stretches)
         ratios = pool.statistics.pop("log_ratio")
+        weights = np.exp(ratios - np.quantile(ratios, 0.6, method="higher"))
+        capped = np.minimum(weights, _HEAVIEST)
+        cut = np.sum(weights - capped) / max(capped.sum(), 0.6 * chains * count)
+        astray = np.mean((weights < 1e-3) & np.isfinite(ratios))  # learning is cheaper than that
+        if not (
+            cut < _MOST_CUT and astray < 0.25 and capped.mean() ** 2 > 0.4 * np.mean(capped**2)
+        ):
+            raise Uneven(pool.flat)
         # An emulator's false mode has no weight, but would hold a chain for long.
-        for chain, own in enumerate(ratios):
-            if len(fair := np.flatnonzero(own > np.quantile(ratios, 0.7, method="higher") - 5)):
+        for chain, own in enumerate(weights):
+            if len(fair := np.flatnonzero(own > 0.01)):
                 job.chains.states[chain] = job.chains.state(pool.points[chain, fair[-1]])
-        job.report()
-        if ratios.size >= EFFECTIVE * chains * count:
-            if (picks := _resample(ratios, count, job.rng)) is None:
-                if ratios.shape[1] > count / 2:
-                    return None
-            elif (found := pool.take(picks)).suffice(0.9 * EFFECTIVE):
-                break
-    return found
+        if weights.size >= EFFECTIVE * chains * count:
+            if not np.all(capped.mean(axis=1) > 0.1):
+                raise Uneven(pool.flat)
+            found = pool.take(_resample(capped, count, job.rng))
+            if found.suffice(0.9 * EFFECTIVE) or weights.shape[1] >= 6 * count:
+                return found
 
 
 def _weighed(job: Job, draws: Draws, rough: list[np.ndarray]) -> Draws:
@@ -55,19 +68,8 @@ def _weighed(job: Job, draws: Draws, rough: list[np.ndarray]) -> Draws:
     return Draws(draws.points, statistics, given)
 
 
-def _resample(ratios: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray | None:
+def _resample(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Systematic and in order, so that repeats are adjacent and diagnostics see them."""
-    finite = ratios[np.isfinite(ratios)]
-    weights = np.exp(ratios - ratios.max(axis=1, keepdims=True))
-    weights /= weights.sum(axis=1, keepdims=True)
-    if not np.all(1 / (weights**2).sum(axis=1) > 0.5 * ratios.shape[1]):
-        return None
-    if finite.max() - np.median(finite) > 2 and smooth_weights(finite)[1] > 0.7:
-        return None
+    places = (np.arange(1, count + 1) - rng.random((len(weights), 1))) / count
     edges = weights.cumsum(axis=1)
-    return np.array(
-        [
-            np.searchsorted(e, e[-1] * (np.arange(1, count + 1) - rng.random()) / count)
-            for e in edges
-        ]
-    )
+    return np.array([np.searchsorted(e, e[-1] * own) for e, own in zip(edges, places, strict=True)])

@@ -144,9 +144,10 @@ class Leaps(Chains):
         self.tempering = tempering
 
     def explore(self, draws: int, jumps: bool) -> np.ndarray:
-        weights = self.tempering.propose()
+        for _ in range(2):
+            weights = self.tempering.propose()
+            self.tempering.refit(1.0)
         stage = self.tempering.stages[-1]
-        self.tempering.refit(1.0)
         picks = self.rng.choice(len(weights), (self.count, draws), p=weights)
         self.states = [self.state(point) for point in stage.points[picks[:, 0]]]
         self.explored = Draws(
@@ -157,11 +158,26 @@ class Leaps(Chains):
         return self.explored.flat
 
     def slide(self, state: State, tune: bool) -> tuple[State, tuple[float, ...]]:
-        """Iterated sampling-importance-resampling (Andrieu, Doucet and Holenstein 2010)."""
-        mixture, efficiency = self.tempering.mixture, self.tempering.efficiency
+        efficiency = self.tempering.efficiency
         if efficiency < _POOR and self.rng.random() < 0.5:
             return super().slide(state, tune)
-        tries = round(1 / max(efficiency, 0.1))
+        tries = round(1 / np.clip(efficiency, 0.2, 0.5))
+        # A walk frees a chain from a place that the mixture makes too little of.
+        new = (self._walk if self.rng.random() < 0.2 else self._leap)(state, tries)
+        return new, (float(new is not state), False, tries, -new.logp, 0.0, new.logp)
+
+    def _walk(self, state: State, tries: int) -> State:
+        factors = self.tempering.mixture.factors
+        for factor in factors[self.rng.integers(len(factors), size=tries)]:
+            step = factor @ self.rng.normal(0, 1.5 / np.sqrt(len(factor)), len(factor))
+            trial = self.state(state.point + step)
+            if np.log(self.rng.random()) < trial.logp - state.logp:
+                state = trial
+        return state
+
+    def _leap(self, state: State, tries: int) -> State:
+        """Iterated sampling-importance-resampling (Andrieu, Doucet and Holenstein 2010)."""
+        mixture = self.tempering.mixture
         options = [state, *map(self.state, mixture.draw(tries, self.rng))]
         ratios = np.array([option.logp for option in options])
         ratios -= mixture.log_density(np.array([option.point for option in options]))
@@ -172,4 +188,4 @@ class Leaps(Chains):
             other = 1 + self.rng.choice(tries, p=weights[1:] / leaving)
             if self.rng.random() * (1 - weights[other]) < leaving:
                 state = options[other]
-        return state, (leaving, False, tries, -state.logp, 0.0, state.logp)
+        return state
