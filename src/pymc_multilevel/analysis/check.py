@@ -247,7 +247,7 @@ def _fidelity(
         text += f"Under a finer rule, posterior means could move by up to {error:.2g} sd"
         if shifts:
             name = max(shifts, key=shifts.__getitem__)
-            text += f"; that of {name} moves most, by {shifts[name]:.1g}"
+            text += f"; that of {name} moves most, by {shifts[name]:.2g}"
     else:
         text += "It, or a finer rule, gives zero likelihood at some draws"
     return _judge(f"likelihood of {rv.name}", error, (tolerance, 2 * tolerance), text, _REFINE)
