@@ -83,7 +83,7 @@ class Turn(_Turning):
     like = (0,)
 
     def function(self, *arrays: np.ndarray) -> np.ndarray:
-        return turning.turn(*arrays[1:], *self.settings)  # type: ignore[call-arg]
+        return turning.turn(arrays[1], arrays[2], *self.settings)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[False], [False], [True]]
@@ -97,7 +97,7 @@ class _TurnBack(_Turning):
     like = (1,)
 
     def function(self, *arrays: np.ndarray) -> np.ndarray:
-        return turning.pullback(*arrays, *self.settings)  # type: ignore[call-arg]
+        return turning.pullback(arrays[0], arrays[1], arrays[2], *self.settings)
 
 
 class Quantile(_ArrayOp):

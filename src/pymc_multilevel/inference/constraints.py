@@ -117,7 +117,8 @@ def _allowed(
 ) -> list[TensorVariable]:
     """For prior draws: the log-share that sorting leaves, which of them the transforms reach,
     and the values (count, ...) of the potentials."""
-    needed, draws = set(ancestors([*cut, *hard])), {}
+    needed = set(ancestors([*cut, *hard]))
+    draws: dict[TensorVariable, TensorVariable] = {}
     log_share, inside = pt.zeros(()), pt.ones(count, dtype=bool)
     for rv in (rv for rv in model.free_RVs if rv in needed):
         draws[rv] = x = _many(rv, draws, count)

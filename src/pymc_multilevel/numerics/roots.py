@@ -143,7 +143,7 @@ def _sweep(
     for g in range(groups):
         targets, owners = ordered[bounds[g] : bounds[g + 1]], order[bounds[g] : bounds[g + 1]]
         alpha, beta = (shapes[g, 0] - 1, shapes[g, 1] - 1) if bounded else (0.0, 0.0)
-        k = p = filled = np.int64(0)
+        k = p = filled = 0 * g  # not a literal, for which numba would compile the callees again
         while k < count or p < filled:
             if p == filled:
                 (filled, k), p = cut(lines[g], k, targets, bounded, pieces), 0
