@@ -110,6 +110,9 @@ def test_weak_data_keep_the_neck_of_the_funnel(centred):
     for neck in (0.03, 0.15):
         assert_mean(idata["posterior"]["x_sigma"] < neck, np.average(sigma < neck, weights=weights))
     assert idata["posterior"].attrs["simulator_runs"] == study.forward.runs
+    if centred:
+        findings = pmm.check(idata, model=by_hand).findings
+        assert [x.status for x in findings if x.topic == "divergences"] == ["caution"]
 
 
 def test_noise_free_data_match_their_closed_form():

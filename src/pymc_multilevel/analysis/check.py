@@ -169,7 +169,10 @@ def _convergence(idata: Draws, model: pm.Model) -> Iterator[Finding]:
     if "diverging" in stats:
         count, total = int(stats["diverging"].sum()), stats["diverging"].size
         advice = "Raise `target_accept` or reparameterise. Failed runs also count as divergences."
-        yield _judge("divergences", count, (0, total / 100), f"{count} in {total} draws", advice)
+        most = total / 100
+        if group(idata).attrs.get("moves_beside_nuts"):
+            most, advice = total / 2, "Other moves took over there; see that another seed agrees."
+        yield _judge("divergences", count, (0, most), f"{count} in {total} draws", advice)
 
 
 def _worst(diagnostics: Any, sign: int) -> tuple[float, str]:

@@ -40,9 +40,8 @@ class Curvature:
         """The mean over some points, from one gradient per shared unknown and per block column."""
         shared, local = partition.shared, partition.local
         moves = [*shared, *local.T]
-        columns = sum(_columns(gradient, p, moves, partition.scale)[1] for p in points) / len(
-            points
-        )
+        found = [_columns(gradient, point, moves, partition.scale)[1] for point in points]
+        columns = np.mean(found, axis=0)
         corner, blocks = columns[shared, : len(shared)], columns[local][..., len(shared) :]
         edge = columns[local][..., : len(shared)]
         return cls(partition, (corner + corner.T) / 2, edge, (blocks + blocks.mT) / 2)

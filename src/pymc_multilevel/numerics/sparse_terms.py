@@ -13,7 +13,8 @@ def greedy_terms(scores: np.ndarray, care: np.ndarray, y: np.ndarray, most: int)
     terms, columns, places = [(0, 0)], [care], {(0,) * k: 0}
     basis, residual = np.empty((most + 2, count)), y * care[:, None]
     # Row c: a candidate's values. Beside it, how it is made and its length outside the basis.
-    candidates, recipes = np.empty((2 * k * (most + 2), count)), []
+    candidates = np.empty((2 * k * (most + 2), count))
+    recipes: list[tuple[tuple[int, ...], int, int]] = []
     lengths, floors, offered = np.empty(len(candidates)), np.empty(len(candidates)), set(places)
 
     def admit(power: tuple[int, ...]) -> None:

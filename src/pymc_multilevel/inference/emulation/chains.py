@@ -54,6 +54,11 @@ class Chains:
         self.moving = np.ones(density.size)
         self._tuned = 0
 
+    @property
+    def helped(self) -> bool:
+        """Whether other moves take over in the necks and at the walls where NUTS diverges."""
+        return all(cell.funnel or cell.sweeps for cell in self.cells)
+
     def cell_of(self, point: np.ndarray) -> int:
         if len(self.cells) == 1:
             return 0

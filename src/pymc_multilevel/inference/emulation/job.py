@@ -77,9 +77,7 @@ class Job:
             errors = [np.inf] + [c.bulk_error for _, c in self.history]
             # Runs are spent in earnest only once the draws have stopped moving.
             settled = errors[-1] < 3 or (turn >= 1 and errors[-1] > 0.3 * errors[-2])
-            self.report("training")
-            emulators.learn_from(found.variances, thorough=ready)
-            emulators.improve(patient=settled)
+            self.learn(found, thorough=ready, patient=settled)
             crowded = self._grow_crowds(points, found) if settled else np.inf
             hopeful = emulators.expected_error < 0.9 * self.tolerance
             ready = settled and hopeful and crowded < self.tolerance
@@ -91,6 +89,11 @@ class Job:
             if turn and known and beaten:
                 break
         return None
+
+    def learn(self, found: Check, thorough: bool = False, patient: bool = True) -> None:
+        self.report("training")
+        self.emulators.learn_from(found.variances, thorough)
+        self.emulators.improve(patient)
 
     def _grow_crowds(self, points: np.ndarray, found: Check) -> float:
         """Check and refit shared emulators while that helps, and return their last error."""

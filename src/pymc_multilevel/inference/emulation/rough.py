@@ -4,7 +4,7 @@ import numpy as np
 
 from .checking import Check
 from .draws import Draws, until_mixed
-from .importance import Uneven, reweighted
+from .importance import reweighted
 from .job import EFFECTIVE, Job
 from .metropolis import Metropolis
 
@@ -19,33 +19,13 @@ def corrected(job: Job) -> Draws:
         job.report("correcting with the simulator")
         if not any(map(np.any, rough)):
             draws = job.emulated_draws(EFFECTIVE)
-        elif even and (weighted := _importance(job, rough)):
+        elif even and (weighted := reweighted(job, rough)):
             draws, job.correction = weighted, "importance"
         else:
             draws, job.correction, even = _metropolis(job, points, rough), "metropolis", False
         if (found := job.check(points := draws.flat, 40, 6, skip=rough)).passes(job.tolerance):
             break
     return draws
-
-
-def _importance(job: Job, rough: list[np.ndarray]) -> Draws | None:
-    """Weighted draws. Where the weights were uneven, the emulators learn for another attempt."""
-    for _ in range(3):
-        explored = job.chains.explored
-        stride = int(np.clip(0.6 * len(explored.flat) / explored.mixing[0], 1, 3))
-        try:
-            return reweighted(job, rough, stride)
-        except Uneven as uneven:
-            _learn(job, job.check(uneven.args[0], 40, 20))
-            if job.check(job.chains.explore(60, jumps=True), 40, 10).efficiency < 0.5:
-                break
-    return None
-
-
-def _learn(job: Job, found: Check) -> None:
-    job.report("training")
-    job.emulators.learn_from(found.variances, thorough=False)
-    job.emulators.improve(patient=True)
 
 
 def _metropolis(job: Job, points: np.ndarray, rough: list[np.ndarray]) -> Draws:
@@ -66,7 +46,7 @@ def _trained(job: Job) -> tuple[np.ndarray, Check]:
         efficiencies.append(found.efficiency)
         if efficiencies[-1] > 0.8 or efficiencies[-1] < min(efficiencies[-3:-1]) + 0.1:
             return points, found
-        _learn(job, found)
+        job.learn(found)
 
 
 def _all_rough(

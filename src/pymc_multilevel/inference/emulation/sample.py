@@ -126,8 +126,7 @@ def complete(job: Job) -> _compat.Draws:
             len(dropped),
             digits,
         )
-    covered = all(cell.funnel or cell.sweeps for cell in job.chains.cells)
-    if (share := draws.statistics["diverging"].mean()) > 0.01 and not covered:
+    if (share := draws.statistics["diverging"].mean()) > 0.01 and not job.chains.helped:
         _log.warning(
             "%.0f%% of the transitions diverged, so a narrow part of the posterior may be short of "
             "draws. Reparameterise the model, or narrow its priors.",
@@ -167,6 +166,7 @@ def _result(job: Job, draws: Draws) -> _compat.Draws:
         "runs_by_round": np.array([runs for runs, _ in job.history], dtype=int),
         "error_by_round": np.array([found.error for _, found in job.history], dtype=float),
         "correction": job.correction,
+        "moves_beside_nuts": int(job.chains.helped),
         "modes": len(job.chains.cells),
         "modes_dropped": len(job.chains.modes.dropped),
     }
