@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 
 import pymc_multilevel as pmm
+from pymc_multilevel import _compat
 from pymc_multilevel._compat import from_groups
 
 Y = np.random.default_rng(0).normal(size=40)
@@ -127,3 +128,17 @@ def test_bad_arguments():
         pmm.check(other, model=other)
     with pytest.raises(ValueError, match="needs exactly one"):
         pmm.sweep_bandwidth(result(), ordinary())
+
+
+@pytest.mark.parametrize(("noise", "flagged"), [(0.8, False), (13.8, True)])
+def test_a_posterior_far_out_in_its_prior_earns_a_caution(noise, flagged):
+    with pm.Model() as model:
+        level = pm.Normal("level", pm.Flat("mean"), shape=2)
+        pm.Normal("y", level, pm.HalfNormal("noise"), observed=[0.0, 1.0])
+    z = np.random.default_rng(0).normal(size=(4, 500, 4))
+    values = {"mean": z[..., 0], "level": z[..., 1:3], "noise": noise + 0.1 * z[..., 3]}
+    idata = _compat.from_groups({"posterior": _compat.labelled(values, model, ("chain", "draw"))})
+    topics = [x.topic for x in pmm.check(idata, model=model).findings if x.status != "ok"]
+    assert topics == ["prior of noise"] * flagged
+    with pytest.raises(TypeError, match="`model` is missing"):
+        pmm.check(idata)

@@ -273,6 +273,13 @@ def test_draws_that_cannot_fit_in_memory_are_refused():
     assert forward.runs == 0
 
 
+def test_a_misplaced_model_or_template_is_named():
+    with pytest.raises(ValueError, match="given as `model=`"):
+        pmm.sample_emulated(pm.Model())
+    with pytest.raises(TypeError, match="is a Multilevel"):
+        sample(pmm.Multilevel(lambda x: x, {"x": pm.Normal.dist()}, {"y": pmm.Noise(sigma=1)}))
+
+
 def test_a_simulator_that_always_fails_is_named():
     with pytest.raises(pmm.SimulatorError, match="No start was found"):
         sample(independent(lambda x: np.where(x > 5.9, x, np.nan), [0.0], 1.0)[0])

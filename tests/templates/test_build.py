@@ -126,6 +126,7 @@ def test_an_untidy_table_gives_the_clean_result(table):
         (with_rows({**TABLE.sum(), "beam": "Total"}), "'Total', which looks like a summary"),
         (with_rows({**TABLE.mean(), "beam": "Mean"}, {**TABLE.std(), "beam": "SD"}), "'Mean', "),
         (TABLE.assign(beam=["B1", "b1", "B1", "B2", "B3", "B3"]), "'B1' and 'b1' of 'beam'"),
+        (TABLE.assign(beam=["B-1", "B1", "B-1", "B-2", "B-3", "B-3"]), "look like one"),
         (TABLE.assign(beam=["B1", "B 1.", "B1", "B2", "B3", "B3"]), "look like one"),
         (pd.read_csv(io.StringIO("sep=,\n" + TABLE.to_csv(index=False))), "skiprows="),
         (TABLE.assign(position=pd.Timestamp("2020-01-01")), "dates"),

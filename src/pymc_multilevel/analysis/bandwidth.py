@@ -11,6 +11,7 @@ from scipy.special import softmax
 from .._compat import Draws
 from ..distributions.push_forward import push_forwards
 from ..distributions.push_forward_tuning import Options
+from ..inference.given_model import given_model
 from ..numerics.density_rules import Rule
 from .at_draws import Sample, spread
 
@@ -62,7 +63,7 @@ def sweep_bandwidth(
     >>> float(pmm.sweep_bandwidth(prior, model, [2, 0.1, 1e-5], points=256)["error"].idxmin())
     0.1
     """
-    model = pm.modelcontext(model)
+    model = given_model(model)
     rv = _chosen(model, variable)
     likelihood, sample = rv.owner.op.likelihood, Sample(idata, model, draws)
     own, m = likelihood.rule, likelihood.propagation.m

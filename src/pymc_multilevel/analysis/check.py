@@ -9,11 +9,14 @@ import arviz as az
 import numpy as np
 import pymc as pm
 from pytensor.graph.basic import Apply
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
 
 from .._compat import Draws, group
 from ..distributions.push_forward import logp_under, push_forwards
 from ..forward.graph import simulator_calls
+from ..forward.interpreter import evaluate
+from ..inference.given_model import given_model
 from ..inference.options import require_tolerance
 from .at_draws import Sample, free_posterior, spread
 
@@ -116,7 +119,7 @@ def check(
     >>> report.ok, report["failed runs of <lambda>"].value
     (True, 0.0)
     """
-    model = pm.modelcontext(model)
+    model = given_model(model)
     require_tolerance(tolerance)
     sample = Sample(idata, model, _DRAWS if draws is None else draws)
     approximate, attributes = push_forwards(model), group(idata).attrs
@@ -128,7 +131,8 @@ def check(
 
     # Rules are tuned on the scrambles with small seeds.
     seed = int(np.random.default_rng(random_seed).integers(2**10, 2**31))
-    findings = [*_convergence(idata, model), *map(_failures, simulators)]
+    findings = [*_convergence(idata, model), *_conflicts(idata, model)]
+    findings += map(_failures, simulators)
     if not emulated:  # that sampler uses no derivative of the simulator
         findings += [line for each in simulators for line in _gradient(each, calls, sample)]
     for rv in approximate:
@@ -173,6 +177,22 @@ def _convergence(idata: Draws, model: pm.Model) -> Iterator[Finding]:
         if group(idata).attrs.get("moves_beside_nuts"):
             most, advice = total / 2, "Other moves took over there; see that another seed agrees."
         yield _judge("divergences", count, (0, most), f"{count} in {total} draws", advice)
+
+
+def _conflicts(idata: Draws, model: pm.Model) -> Iterator[Finding]:
+    """Unknowns that the data drive far into a tail of their prior, as a wrong unit does."""
+    posterior = free_posterior(idata, model)
+    for rv in model.free_RVs:
+        if set(ancestors(rv.owner.inputs)) & set(model.basic_RVs):
+            continue
+        try:
+            below = evaluate(pm.logcdf(rv, np.median(posterior[rv.name], axis=(0, 1))))
+        except NotImplementedError:
+            continue
+        if (tail := np.minimum(np.exp(below), abs(np.expm1(below))).min()) * below.size < 1e-5:
+            text = f"The posterior lies in a tail of the prior that holds {tail:.0e}"
+            advice = "Check the units of the data and of the prior, and look at `plot_fit`."
+            yield Finding(f"prior of {rv.name}", float(tail), CAUTION, f"{text}. {advice}")
 
 
 def _worst(diagnostics: Any, sign: int) -> tuple[float, str]:

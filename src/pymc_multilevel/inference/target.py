@@ -25,6 +25,7 @@ from ..forward.interpreter import evaluate
 from .batched import NUMPY, Batched
 from .constraints import log_prior_mass
 from .coordinates import Coordinates
+from .given_model import given_model
 from .suitability import log_prior_excess, refuse_random, refuse_unsuitable
 
 #: A batch holds about this many numbers per intermediate result.
@@ -37,7 +38,7 @@ class Target:
     def __init__(
         self, model: pm.Model | None, method: str, limit: int, tolerance: float, instead: str = ""
     ) -> None:
-        self.model = model = pm.modelcontext(model)
+        self.model = model = given_model(model)
         refuse_unsuitable(model, method)
         start = model.initial_point(random_seed=0)
         shapes = [start[value.name].shape for value in model.value_vars]

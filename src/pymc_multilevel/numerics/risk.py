@@ -299,8 +299,9 @@ class Study:
     def _blame_failures(self) -> str:
         return (
             f"{self.failures:,} of {self.runs:,} runs failed or were out of bounds, at inputs that "
-            "are likely enough to change the answer. Say what value such a run stands for, as in "
-            "`failed=-np.inf` for a collapse, or truncate the inputs."
+            "are likely enough to change the answer. Say what value such a run stands for, or "
+            "truncate the inputs. A collapse is `failed=-np.inf` if low values fail, and "
+            "`failed=np.inf` if high ones do, as with `above=`."
         )
 
 

@@ -82,6 +82,7 @@ def _tidy(cell: Any) -> Any:
 
 def _gist(label: str) -> str:
     folded = unicodedata.normalize("NFKC", label).casefold()
+    folded = re.sub(r"(?<=[^\W\d_])[-_](?=\d)", "", folded)  # A-10 and A10
     return "".join(x for x in folded if x.isprintable() and not x.isspace()).rstrip(".")
 
 

@@ -351,6 +351,10 @@ def _check_observed(observed: Mapping[str, Any]) -> None:
     if not observed:
         raise ValueError("`observed` is empty. Name the measured column and give its Noise.")
     for name, noise in observed.items():
+        if "/" in str(name):
+            raise ValueError(
+                f"A variable cannot be named {name!r}. Rename that column without '/'."
+            )
         if not isinstance(noise, Noise | None):
             raise TypeError(
                 f"observed[{name!r}] is {noise!r}. Give pmm.Noise(sigma=...), or None for "

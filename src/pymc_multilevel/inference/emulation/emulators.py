@@ -16,6 +16,7 @@ from .sites import Site, StandIn
 _ELEMENTS, _CLOUD = 20_000_000, 20_000
 #: A row gets no more than this many times the runs that a quadratic takes, but for checks.
 _MOST = 30
+_ABSURD = 1e100
 
 
 class Guess(NamedTuple):
@@ -220,8 +221,15 @@ class Emulators:
         cloud = visit.x[:, rows].reshape(-1, site.inputs)
         if len(cloud) > _CLOUD:
             cloud = cloud[self.rng.choice(len(cloud), _CLOUD, replace=False)]
+        if (np.abs(cloud) >= _ABSURD).any(axis=1).mean() > 0.9:
+            raise ValueError(
+                f"The fit drives the inputs of {site.simulator.name} beyond {_ABSURD:g}, "
+                "so it cannot reach the data. Check the units of the data and the conditions."
+            )
         usable = (
-            site.inside(cloud) & np.isfinite(cloud).all(1) & (cloud[:, site.positive] > 0).all(1)
+            site.inside(cloud)
+            & (np.abs(cloud) < _ABSURD).all(1)
+            & (cloud[:, site.positive] > 0).all(1)
         )
         importance = visit.importance[site.batch.places(rows)].reshape(len(rows), -1)
         return cloud[usable] if usable.any() else cloud, np.sqrt((importance**2).mean(axis=0))

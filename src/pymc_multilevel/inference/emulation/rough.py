@@ -55,8 +55,8 @@ def _all_rough(
     """Set rows aside as rough until the others pass a fresh check."""
     for _ in range(5):
         rough = _rough(job, found, rough)
-        # Where most are rough, the rest have tails that a later check would find, at a high price.
-        rough = [flags | (flags.mean() > 0.5) for flags in rough]
+        # Where many are rough, the rest have tails that a later check would find, at a high price.
+        rough = [flags | (flags.mean() > 0.25) for flags in rough]
         if (found := job.check(points, 40, 10, skip=rough)).passes(job.tolerance):
             return rough
     return [np.ones_like(flags) for flags in rough]

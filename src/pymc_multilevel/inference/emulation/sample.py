@@ -1,6 +1,7 @@
 """``sample_emulated``: the call, its progress display, and the verdict on its result."""
 
 import logging
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from ... import _compat
 from ...errors import FidelityError
 from ...numerics.memory import require_memory
+from ..given_model import given_model
 from .density import Density
 from .draws import Draws
 from .job import Job
@@ -79,8 +81,9 @@ def sample_emulated(
         ("chains", chains, 1),
         ("max_runs", max_runs, 1),
     ]:
-        if value is not None and not (np.ndim(value) == 0 and np.isreal(value) and value >= least):
-            raise ValueError(f"`{name}` is {value!r}. Give a whole number of at least {least}.")
+        if value is not None and not (isinstance(value, Real) and float(value) >= least):
+            hint = " A model is given as `model=`." if isinstance(value, pm.Model) else ""
+            raise ValueError(f"`{name}` is {value!r}. Give a whole number from {least} up.{hint}")
     if not tolerance > 0:
         raise ValueError(f"`tolerance` is {tolerance!r}. Give a positive number, such as 0.1.")
     columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
@@ -91,7 +94,7 @@ def sample_emulated(
         def show(text: str) -> None:
             progress.update(task, description=text)
 
-        density, shape = Density(pm.modelcontext(model)), (int(chains), int(draws))
+        density, shape = Density(given_model(model)), (int(chains), int(draws))
         numbers = 4 * draws * chains * density.size  # the chains, a longer copy, and the result
         require_memory(numbers, f"{draws * chains:,} draws", "Ask for fewer draws.")
         return complete(Job(density, shape, tolerance, max_runs, random_seed, show))
