@@ -50,7 +50,7 @@ def _best_scales(
     held = np.arange(len(y))[-min(128, len(y) // 2) :: 2]
     rest = np.setdiff1d(np.arange(len(y)), held)
     rest = rest[np.unique(np.linspace(0, len(rest) - 1, _TRIAL).astype(int))]
-    positive = (x > 0).all(axis=0) & (typical > 0).all(axis=0)
+    positive = np.asarray((x > 0).all(axis=0) & (typical > 0).all(axis=0))
     warps = [_warp(typical, logs) for logs in [positive & False, positive][: 1 + positive.any()]]
 
     def error(pair: tuple[Function, tuple[Function, Function]]) -> float:
