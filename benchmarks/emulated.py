@@ -65,7 +65,7 @@ def moments(posterior, model, name):
     columns = [np.asarray(posterior[rv.name]) for rv in model.free_RVs]
     x = np.concatenate([c.reshape(*c.shape[:2], -1) for c in columns], axis=2)
     # Some rates have such heavy tails that their own sd is mostly Monte Carlo error.
-    if name in ("theophylline", "warfarin"):
+    if name in ("theophylline", "warfarin", "tracer"):
         positive = [
             np.full(c[0, 0].size, "mu" not in rv.name)
             for rv, c in zip(model.free_RVs, columns, strict=True)

@@ -171,6 +171,7 @@ def tracer():
         v = np.sqrt(4 * D * (loss - k))
         return {"v": v, "D": D, "k": k, "mass": level * np.exp(-5 * v / D), "sigma": sigma}
 
+    @np.errstate(invalid="ignore")
     def density(u):
         *inputs, sigma = unknowns(u).values()
         squares = ((problems.breakthrough(*inputs, t) - y) ** 2).sum(axis=1)

@@ -48,6 +48,7 @@ def local_cluster_as_slurm(stack):
         scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
     )
     stack.enter_context(cluster).scale = lambda jobs: None
+    stack.callback(delattr, cluster, "scale")  # closing scales to zero, and needs the real one
     return SimpleNamespace(SLURMCluster=lambda **_: cluster)
 
 

@@ -80,15 +80,6 @@ class Climber:
         idle = self.frame.block_volumes[~self.active].sum()
         return self.height + self.frame.log_volume - idle
 
-    @property
-    def arrived(self) -> bool:
-        """Whether there is little left to gain, going by the curvature."""
-        return self.gain < 4 * self._small
-
-    @property
-    def _small(self) -> float:
-        return 0.3 + 0.01 * len(self.point) * (self.active.mean() if len(self.active) else 1)
-
     def install(self, tangents: Mapping[int, StandIn] | None = None) -> None:
         self.density.install(tangents or self.tangents)
 
@@ -210,7 +201,7 @@ class Climber:
             self.tangents = {
                 s: replace(own, travel=20 * own.travel) for s, own in self.tangents.items()
             }
-        small = self._small
+        small = 0.3 + 0.01 * len(point) * (self.active.mean() if len(self.active) else 1)
         stuck = promised < small / 10 and self.damping > 1
         self.done = stuck or (self.gain < small and self._drift < 4 * small)
 

@@ -78,13 +78,7 @@ class Search:
         gaps = [leaders[0].mass - leader.mass for leader in leaders]
         kept = min(np.searchsorted(gaps, self._negligible), _MOST_MODES)
         self.leaders = leaders[:kept]
-        # A start that was stopped on its way up says nothing of another mode.
-        dropped = [
-            gap
-            for gap, leader in zip(gaps[kept:], leaders[kept:], strict=True)
-            if leader.arrived or gap < self._negligible
-        ]
-        return Modes([leader.frame for leader in self.leaders], alternatives, dropped)
+        return Modes([leader.frame for leader in self.leaders], alternatives, gaps[kept:])
 
     def guesses(self, modes: Modes) -> list[Guess]:
         """One for each mode of the shared unknowns, and for each further mode of the blocks."""
