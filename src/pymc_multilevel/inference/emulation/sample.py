@@ -129,7 +129,7 @@ def complete(job: Job) -> _compat.Draws:
             len(dropped),
             digits,
         )
-    if (share := draws.statistics["diverging"].mean()) > 0.01 and not job.chains.helped:
+    if (share := draws.statistics["diverging"].mean()) > 0.01:
         _log.warning(
             "%.0f%% of the transitions diverged, so a narrow part of the posterior may be short of "
             "draws. Reparameterise the model, or narrow its priors.",
