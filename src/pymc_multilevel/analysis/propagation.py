@@ -13,6 +13,7 @@ from scipy.special import ndtri
 
 from .._compat import Draws
 from ..errors import FidelityError
+from ..inference.given_model import given_model
 from ..numerics.nested import FLOOR, REPLICATES, interval_levels, mean_and_error
 from ..numerics.risk import Answer, Study
 from ..templates.draws import count_of, posterior_of, thinned
@@ -121,7 +122,7 @@ def propagate(
     elif conditions is not None or noise:
         raise TypeError("`conditions` and `noise` are for a template. With a model, use `inputs`.")
     else:
-        graph = quantity.of_model(function, posterior, pm.modelcontext(model), inputs)
+        graph = quantity.of_model(function, posterior, given_model(model), inputs)
     levels = TwoLevels(graph.output, graph.known, count, graph.marginals)
     levels.check()
     study = Study(

@@ -12,6 +12,7 @@ from scipy import stats
 
 from ..._compat import Draws
 from ...distributions.priors import is_prior
+from ...inference.given_model import given_model
 from ...templates import draws
 from ...templates.multilevel import Multilevel
 from ...templates.transfer import Transfer
@@ -36,7 +37,7 @@ class _Level:
             self.name = choose(name, list(assembly.unknowns.levels), "name")
             self.dist = assembly.unknowns.levels[self.name].marginal
         else:
-            self.model = pm.modelcontext(model)
+            self.model = given_model(model)
             names = [x.name for x in self.model.free_RVs if x.ndim and not x.owner.op.ndim_supp]
             if dist is None and name in self.model.named_vars and name not in names:
                 raise ValueError(
